@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from .errors import BragiError
 from .verse.text import read_text
 
-# %% ../nbs/settings.ipynb #f96255f0
+# %% ../nbs/settings.ipynb #6c10108a
 class Settings(BaseModel):
     """The defaults that a workspace can change."""
 
@@ -26,7 +26,7 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # float32 on a CPU, else as saved
     seed: Annotated[int, Field(ge=0)] = 0
     particles: Annotated[int, Field(ge=1, le=1024)] = 16
-    temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.7
     topic: str = "dogs"  # what the Studio opens with
     form: str = "limerick"
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
 from .demands import Demands
 from .gaps import Gap, Gaps
 from .index import Node, word_index
 from .lines import Goal, Owed, WordSet
 from .plan import Plan
 from .table import kind
-
 from ..errors import BragiError, FormError
 from ..verse.form import Form
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
@@ -69,7 +69,7 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #b672f65f
+# %% ../../nbs/constraint/automaton.ipynb #7309184a
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -118,8 +118,9 @@ class Constraint:
     def gap_after(self, state: State) -> Gap:
         """What may stand after the state's last word."""
         line, breaks = self.plan.lines[state.line], self._breaks[state.line]
-        if state.place < line.count:
-            return self.gaps.within
+        if state.place < line.count:  # a mark just before a line's end lets any rhyme be tacked on
+            crowded = self.plan.choosy and line.count > 4 and line.count - state.place <= (2 if line.group else 1)
+            return self.gaps.bare[0] if crowded else self.gaps.within
         return self.gaps.bare[breaks] if line.kept else (self.gaps.poem, self.gaps.line, self.gaps.stanza)[breaks]
 
     def next_words(self, state: State) -> WordSet | None:

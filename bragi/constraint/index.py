@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Node', 'WordIndex', 'word_index']
 
-# %% ../../nbs/constraint/index.ipynb #53d508d5
+# %% ../../nbs/constraint/index.ipynb #eb96d03b
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from .table import Entry, Words, WordTable, plain_entry, user_entry
-from .tokens import Speller
+from ..memory import collector_paused
 from numpy.typing import NDArray
 
+from .table import Entry, Words, WordTable, plain_entry, user_entry
+from .tokens import Speller
 from ..errors import BragiError
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
@@ -98,7 +99,7 @@ class WordIndex:
             mask[: len(starts)] = starts
         return torch.from_numpy(mask).to(device)
 
-# %% ../../nbs/constraint/index.ipynb #5c34e758
+# %% ../../nbs/constraint/index.ipynb #b08aa728
 _BUILDING = Lock()
 
 
@@ -121,6 +122,6 @@ def _index(speller: Speller, lexicon: Lexicon, words: tuple[str, ...] | None) ->
 
 def word_index(tokenizer: Any, lexicon: Lexicon = DEFAULT_LEXICON, words: Sequence[str] | None = None) -> WordIndex:
     """The index of the lexicon's writing vocabulary, or of `words` alone."""
-    with _BUILDING:
+    with _BUILDING, collector_paused():
         speller = _speller(tokenizer, len(tokenizer)) if hasattr(tokenizer, "get_vocab") else Speller(tokenizer)
         return _index(speller, lexicon, None if words is None else tuple(words))

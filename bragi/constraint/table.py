@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Words', 'Entry', 'plain_entry', 'user_entry', 'Column', 'WordTable', 'Kind', 'kind']
 
-# %% ../../nbs/constraint/table.ipynb #9b3f9e36
+# %% ../../nbs/constraint/table.ipynb #0ff64ada
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from threading import RLock
 from typing import Any, NamedTuple
 
 import numpy as np
+from ..memory import collector_paused
 from numpy.typing import NDArray
 
 from ..errors import TextError
@@ -57,7 +58,7 @@ def user_entry(word: str, lexicon: Lexicon) -> Entry | None:
     also = [capital] if capital != word and _steady_reading(capital, lexicon) == reading else []
     return Entry(fold(word).strip("'"), (word, *also), reading)
 
-# %% ../../nbs/constraint/table.ipynb #74274f78
+# %% ../../nbs/constraint/table.ipynb #f1d33667
 _LOCK = RLock()
 
 
@@ -88,7 +89,7 @@ class WordTable:
 
     def column(self, value: Callable[..., Hashable], *arguments: Hashable) -> Column:
         """The column of `value(entry, lexicon, *arguments)`."""
-        with _LOCK:
+        with _LOCK, collector_paused():
             if (value, arguments) not in self._columns:
                 ids, values = self._base.column(value, *arguments) if self._base else (np.zeros(0, np.intp), {})
                 values = dict(values)

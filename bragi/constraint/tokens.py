@@ -35,7 +35,7 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
             pieces[token] = text.replace("▁", " ").encode()
     return pieces
 
-# %% ../../nbs/constraint/tokens.ipynb #0957a309
+# %% ../../nbs/constraint/tokens.ipynb #773dd963
 class Speller:
     """Turns text into the tokens that write exactly that text in the middle of a document."""
 
@@ -68,11 +68,11 @@ class Speller:
 
     def spell(self, texts: Sequence[str]) -> list[list[int]]:
         """The tokens of each text, as they stand after a line break; none where it cannot be written."""
+        batches = [texts[start : start + 64] for start in range(0, len(texts), 64)]  # long strings encode faster
+        joined = ["\n" + "".join(text if text[0] == " " else "\n" + text for text in batch) for batch in batches]
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         spellings = []
-        for start in range(0, len(texts), 64):  # one long string is much faster than many short ones
-            batch = texts[start : start + 64]
-            joined = "".join(text if text[0] == " " else "\n" + text for text in batch)
-            tokens = self._tokenizer.encode("\n" + joined, add_special_tokens=False, verbose=False)
+        for batch, tokens in zip(batches, self._tokenizer(joined, **options).input_ids if joined else ()):
             spellings += self._split(tokens, batch) or [self._longest_first(text.encode()) for text in batch]
         return spellings
 

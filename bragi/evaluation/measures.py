@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['form_measures', 'distinct_pairs', 'Judge']
 
-# %% ../../nbs/evaluation/measures.ipynb #467da810
+# %% ../../nbs/evaluation/measures.ipynb #145c88af
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, zip_longest
@@ -20,25 +20,25 @@ from ..errors import TextError
 from ..loading import context_window, load_model
 from ..verse.check import rhyme_faults, stress_faults
 from ..verse.form import Form
-from ..verse.lexicon import DEFAULT_LEXICON
+from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
 from ..verse.scansion import Line, read_lines
 from ..verse.vocabulary import DANGLING
 
-# %% ../../nbs/evaluation/measures.ipynb #fd42f277
-def _lines(text: str) -> list[Line]:
+# %% ../../nbs/evaluation/measures.ipynb #0abf133a
+def _lines(text: str, lexicon: Lexicon = DEFAULT_LEXICON) -> list[Line]:
     try:
-        return list(read_lines(text, DEFAULT_LEXICON))
+        return list(read_lines(text, lexicon))
     except TextError:
         return []
 
 
-def form_measures(text: str, form: Form) -> dict[str, Any]:
+def form_measures(text: str, form: Form, lexicon: Lexicon = DEFAULT_LEXICON) -> dict[str, Any]:
     """How `text` stands to `form`."""
-    every = _lines(text)
+    every = _lines(text, lexicon)
     lines = every[: len(form)]
     deviations = [
         count - wanted
-        for count, wanted in zip_longest((line.cost(DEFAULT_LEXICON) for line in lines), form.counts, fillvalue=0)
+        for count, wanted in zip_longest((line.cost(lexicon) for line in lines), form.counts, fillvalue=0)
     ]
     stressed = [
         not off and not any(stress_faults(0, line.words, marks))
@@ -52,7 +52,7 @@ def form_measures(text: str, form: Form) -> dict[str, Any]:
     return {
         "deviations": deviations,
         "exact": not any(deviations) and len(every) == len(form),
-        "on_form": bool(every) and form.check(text).ok,
+        "on_form": bool(every) and form.check(text, lexicon).ok,
         "stress_fit": sum(stressed) / len(form) if form.stress else nan,
         "rhyme_fit": sum(n <= len(lines) for n in answers - faults) / len(answers) if answers else nan,
         "dangling": sum(line.words[-1].key in DANGLING for line in lines) / len(lines) if lines else nan,
@@ -65,14 +65,18 @@ def distinct_pairs(texts: Iterable[str]) -> float:
     pairs = [pair for text in texts for pair in pairwise(re.findall(r"[\w']+", text.lower()))]
     return len(set(pairs)) / len(pairs) if pairs else nan
 
-# %% ../../nbs/evaluation/measures.ipynb #7ded0d4c
+# %% ../../nbs/evaluation/measures.ipynb #4299427b
 class Judge:
     """Scores fluency with a causal model, and topic fit with a sentence encoder."""
 
     def __init__(
-        self, model: str = "openai-community/gpt2", encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+        self,
+        model: str = "openai-community/gpt2",
+        encoder: str = "sentence-transformers/all-MiniLM-L6-v2",
+        device: Any = None,
     ) -> None:
-        self.model, self.tokenizer = load_model(model)
+        self.name = f"{model} {encoder}"
+        self.model, self.tokenizer = load_model(model, device)
         self.encoder = AutoModel.from_pretrained(encoder, use_safetensors=True).to(self.model.device)
         self.encoder_tokenizer = AutoTokenizer.from_pretrained(encoder)
         self._topics: dict[tuple[str, ...], torch.Tensor] = {}

@@ -22,7 +22,7 @@ from ..errors import BragiError
 from ..verse.scansion import scan
 from ..verse_parsers import poesy_poem
 
-# %% ../../nbs/evaluation/parsers.ipynb #89765afb
+# %% ../../nbs/evaluation/parsers.ipynb #a104fbe8
 class Parse(NamedTuple):
     """What a parser says of each line."""
 
@@ -63,11 +63,18 @@ def score_parser(name: str, lines: list[dict[str, Any]], stanzas: list[dict[str,
         poems[row["source"], row["poem"]].append(row)
     parse("A snorfling line to load the dictionaries", True)
     counts = stresses = 0
+    aligned: list[bool] = []
     started = time.perf_counter()
     for rows in tqdm(poems.values(), f"{name}: scansion", disable=None, leave=False):
         found = parse("\n".join(row["text"] for row in rows), True)
         counts += sum(count == row["syllables"] for count, row in zip(found.syllables, rows))
         stresses += sum(a == b for marks, row in zip(found.stress, rows) for a, b in zip(marks, row["stress"]))
+        aligned += [
+            a == b
+            for marks, row in zip(found.stress, rows)
+            if len(marks) == row["syllables"]
+            for a, b in zip(marks, row["stress"])
+        ]
     seconds = time.perf_counter() - started
     agreed = claimed = 0
     for row in tqdm([row for row in stanzas if len(row["lines"]) <= 14], f"{name}: rhyme", disable=None, leave=False):
@@ -76,6 +83,7 @@ def score_parser(name: str, lines: list[dict[str, Any]], stanzas: list[dict[str,
     return {
         "right count": counts / len(lines),
         "right stress": stresses / sum(len(row["stress"]) for row in lines),
+        "right stress where the count is": sum(aligned) / max(len(aligned), 1),
         "rhyme F1": 2 * agreed / max(claimed, 1),
         "lines a second": len(lines) / seconds,
     }

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-# %% ../../nbs/model/cache.ipynb #bbce01b3
+# %% ../../nbs/model/cache.ipynb #599cf1c3
 @dataclass
 class _Buffer:
     keys: Tensor  # (rows, heads, capacity, head size)
@@ -66,14 +66,6 @@ class LayerKeyValueCache(DynamicLayer):
     def _views(self, buffer: _Buffer) -> bool:
         """Whether `keys` is still a view of the buffer; reordering replaces it."""
         return self.keys.data_ptr() == buffer.keys.data_ptr() and self.keys.stride() == buffer.keys.stride()
-
-    def fan_out(self, rows: int) -> None:
-        """Make `rows` rows of one. Nothing is copied until they are continued."""
-        self.keys, self.values, self._buffer = (
-            self.keys.expand(rows, -1, -1, -1),
-            self.values.expand(rows, -1, -1, -1),
-            None,
-        )
 
     def move_rows(self, sources: Tensor, targets: Tensor, rows: int, start: int) -> None:
         """Copy some rows over others in place, from token `start` on, and keep the first `rows`."""

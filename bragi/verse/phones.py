@@ -5,21 +5,19 @@
 # %% auto #0
 __all__ = ['VOWELS', 'CONSONANTS', 'Reading', 'guess', 'variants']
 
-# %% ../../nbs/verse/phones.ipynb #2c14340e
+# %% ../../nbs/verse/phones.ipynb #57c7d1e4
 import re
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
-# %% ../../nbs/verse/phones.ipynb #2f089ef7
+# %% ../../nbs/verse/phones.ipynb #7326e2a0
 VOWELS = frozenset("AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW".split())
 CONSONANTS = frozenset("B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH".split())
 _NOT_DIGITS = bytes(set(range(256)) - set(b"012"))
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
+class Reading(NamedTuple):
     """A pronunciation. `source` is override, dictionary, inflection, spelling, number, letters or guess."""
 
     phones: str
@@ -72,18 +70,17 @@ def guess(word: str) -> Reading:
     ]
     return Reading.of(re.sub(r"(ER\d) R\b", r"\1", " ".join(phones)), "guess")
 
-# %% ../../nbs/verse/phones.ipynb #20a8c889
+# %% ../../nbs/verse/phones.ipynb #de0857af
 _SQUEEZES = [
     (re.compile(pattern), replacement, price)
     for pattern, replacement, price in [
-        (r"((?:AY|AW|OY)[12]) ER0", r"\1 R", 0.6),  # fire, power
-        (r"(\d(?: [A-Z]+\b)+) ER0(?= \w\w\d)", r"\1 R", 0.2),  # wandering
+        (r"((?:AY|AW|OY)[12]) ER0", r"\1 R", 0.4),  # fire, power
+        (r"(\d(?: [A-Z]+\b)+) ER0(?= \w\w\d)", r"\1 R", 0.6),  # wandering
         (r"(\d(?: [A-Z]+\b)+) (?:AH|IH)0(?= [LNR] \w\w\d)", r"\1", 0.6),  # glistening
         (r"(?:IY|UW|OW)0 (?=\w\w[02])", "Y ", 0.2),  # radiant, shadowy
-        (r"((?:EH|IY|IH)1 V) (?:AH|IH)0 (?=[NL])", r"\1 ", 0.3),  # heaven, even
+        (r"((?:EH|IY|IH)1 V) (?:AH|IH)0 (?=[NL])", r"\1 ", 1.2),  # heaven, even
         (r"(\w\w1) (?:AH|IH|ER)0", r"\1", 0.8),  # being, cruel
-        (r"(\w\w[12] (?:[LRZ]|K)) (?:AH|IH)0 (?=[NMT]\b)", r"\1 ", 1.0),  # fallen, spirit
-        (r"((?:EH|OW)1) V ER0", r"\1 R", 1.3),  # ever, over
+        (r"(\w\w[12] (?:[LRZ]|K)) (?:AH|IH)0 (?=[NMT]\b)", r"\1 ", 1.8),  # fallen, spirit
     ]
 ]
 _STRETCHES = [(re.compile(r"((?:AY|AW)[12]) R\b"), r"\1 ER0", 0.5)]
@@ -92,6 +89,9 @@ _SOUNDED_ED = (re.compile(r"(?<![AI]H0) [DT]$"), " IH0 D", 1.6)
 
 def variants(spelling: str, reading: Reading) -> list[tuple[Reading, float]]:
     """Readings that verse allows beside `reading`, each with its price."""
-    rules = _SQUEEZES + _STRETCHES + ([_SOUNDED_ED] if re.search("[^e]ed$", spelling) else [])
-    changed = [(pattern.sub(new, reading.phones, count=1), price) for pattern, new, price in rules]
-    return [(Reading.of(phones, reading.source), price) for phones, price in changed if phones != reading.phones]
+    rules = _SQUEEZES + _STRETCHES if "0" in reading.stress else _STRETCHES
+    rules = [*rules, _SOUNDED_ED] if spelling.endswith("ed") and not spelling.endswith("eed") else rules
+    found = [rule for rule in rules if rule[0].search(reading.phones)]
+    return [
+        (Reading.of(pattern.sub(new, reading.phones, count=1), reading.source), price) for pattern, new, price in found
+    ]

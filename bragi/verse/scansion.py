@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Line', 'read_lines', 'with_breaks', 'Scansion', 'scan']
 
-# %% ../../nbs/verse/scansion.ipynb #a0fc1b73
+# %% ../../nbs/verse/scansion.ipynb #2012666d
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
+
+from ..memory import collector_paused
 
 from ..errors import TextError
 from .display import line_html, poem_html
@@ -69,7 +71,7 @@ def with_breaks(counts: Sequence[int], lines: Sequence[Line]) -> list[int]:
         budget += [0, count] if place and line.stanza != lines[place - 1].stanza else [count]
     return budget
 
-# %% ../../nbs/verse/scansion.ipynb #9b29adb6
+# %% ../../nbs/verse/scansion.ipynb #a4f4c37a
 @dataclass(frozen=True, repr=False)
 class Scansion:
     """What `scan` finds. Each list has one entry for each line of verse."""
@@ -85,7 +87,8 @@ class Scansion:
     @cached_property
     def performances(self) -> list[Performance]:
         """Each word's chosen reading and beats."""
-        return perform_poem([line.words for line in self.lines], self.meter, self.elide)
+        with collector_paused():
+            return perform_poem([line.words for line in self.lines], self.meter, self.elide)
 
     @cached_property
     def syllables(self) -> list[int]:
@@ -166,6 +169,7 @@ def scan(text: str, elide: bool = False, lexicon: LexiconLike = None) -> Scansio
     `elide` lets the metre choose among a word's readings, such as "heaven" in one syllable. `lexicon` is a `Lexicon`
     or a dict of overrides.
     """
-    lines = list(read_lines(text, as_lexicon(lexicon)))
+    with collector_paused():
+        lines = list(read_lines(text, as_lexicon(lexicon)))
     _require_english([word for line in lines[:40] for word in line.words[:40]], "The text")
     return Scansion(lines, elide)

@@ -8,7 +8,7 @@ __all__ = ['ARTICLES', 'weight', 'shape', 'fits', 'strain']
 # %% ../../nbs/verse/stress.ipynb #bf164e9c
 from functools import lru_cache
 
-# %% ../../nbs/verse/stress.ipynb #8fbf027e
+# %% ../../nbs/verse/stress.ipynb #74be4f3e
 ARTICLES = frozenset("a an the".split())
 _LEANING = frozenset("and of to or nor as than but for at from with in is its his my thy your their our".split())
 _LIGHT = frozenset(
@@ -24,10 +24,12 @@ _EITHER = frozenset(
 )
 _TWO_WAYS = frozenset("into unto upon onto within without".split())
 
+_WEIGHTS = {word: rank for rank, kind in enumerate([ARTICLES, _LEANING, _LIGHT, _EITHER]) for word in kind}
+
 
 def weight(word: str) -> int:
     """How heavy a monosyllable is: 0 for an article, up to 4 for a noun, verb or adjective."""
-    return next((rank for rank, kind in enumerate([ARTICLES, _LEANING, _LIGHT, _EITHER]) if word in kind), 4)
+    return _WEIGHTS.get(word, 4)
 
 # %% ../../nbs/verse/stress.ipynb #eb68eb67
 @lru_cache(maxsize=2**12)

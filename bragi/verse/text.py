@@ -77,7 +77,7 @@ _HEADING = re.compile(
 _NUMERAL = re.compile(r"(?=[IVXL]{2}|[VX])L?X{0,3}(?:IX|IV|V?I{0,3})\.?")
 _LABEL = re.compile(rf"^(?:{_SECTION} ?:|\d{{1,2}}[.)] (?=\D))", re.I)
 
-# %% ../../nbs/verse/text.ipynb #0756ba78
+# %% ../../nbs/verse/text.ipynb #b4075118
 _CHORD = r"(?:[A-G][#b♯♭]?(?:maj|min|dim|aug|sus|add|[mM+°]|[#b]?\d){0,5}(?:/[A-G][#b♯♭]?)?|N\.C\.)"
 _CHORD_LINE = re.compile(rf"(?:[(|\- /]*+{_CHORD}(?![^)|\- /,])[),]?)++[|\- /]*")
 _TABLATURE = re.compile(r"[A-Ga-g]? ?\|[-\d|hpb/\\~x ]{6,}")
@@ -85,22 +85,35 @@ _INLINE = re.compile(rf"\[{_CHORD}\]|\((?!A\)|Am\)){_CHORD}\)|[\[<]\d{{1,3}}:\d\
 _ASIDE = re.compile(rf"[(\[](?:{_TIMES_IN_WORDS}|{_SECTION}|repeat[^()\[\]]{{0,20}})[)\]]|(?<!\S){_TIMES}$", re.I)
 
 
+# Most lines are plainly verse: no digit or bracket, and a lower-case word that no heading or chord has.
+_PLAIN = re.compile(
+    r"(?!(?i:\W*(?:"
+    + "|".join([*sorted(SECTION_WORDS), *ORDINALS, "pre", "post"])
+    + r")))(?=.* [a-z]{3})[^\d()\[\]{}<#|]+"
+)
+
+
 def _is_chords(line: str) -> bool:
     only_words = set(re.findall(r"\w+", line)) <= {"A", "Am"}
     return not only_words and bool(_CHORD_LINE.fullmatch(line) or _TABLATURE.fullmatch(line))
 
-# %% ../../nbs/verse/text.ipynb #31cdeae9
+# %% ../../nbs/verse/text.ipynb #eb8abd80
 def _without_numbering(lines: list[str]) -> list[str]:
     """Drop an edition's line numbers (5, 10, 15, in step with the lines) and stanza numbers (1, 2, 3, lines apart)."""
     filled = [place for place, line in enumerate(lines) if line.strip()]
+    numbered = [
+        (row, line)
+        for row, place in enumerate(filled)
+        if (line := lines[place].strip())[0].isdigit() or line[-1].isdigit()
+    ]
     for pattern, in_step in [
         (
-            r"(?<=\D\s)\d{0,3}[05](?=\s*$)|^\s*\d{0,3}[05](?=\s+[A-Z])",
+            r"(?<=[^\d\s]\s)\d{0,3}[05](?=\s*$)|(?<=\s\s|\w[—,;.])\d{0,3}[05](?=\s*$)|^\s*\d{0,3}[05](?=\s+[A-Z])",
             lambda more, apart: 0 < more <= 10 and abs(more - apart) <= 1,
         ),
         (r"^\s*\d\d?(?=\s+[A-Z])", lambda more, apart: more == 1 and apart > 2),
     ]:
-        found = [(row, match) for row, place in enumerate(filled) if (match := re.search(pattern, lines[place]))]
+        found = [(row, match) for row, line in numbered if (match := re.search(pattern, line))]
         steps = [(a, b) for a, b in pairwise(found) if in_step(int(b[1][0]) - int(a[1][0]), b[0] - a[0])]
         for row, match in {end for step in steps for end in step} if len(steps) > 1 else ():
             lines[filled[row]] = match.string[: match.start()] + match.string[match.end() :]
@@ -121,7 +134,11 @@ def verse_lines(text: str) -> Iterator[VerseLine]:
     numbered = any(line.strip(". ") == "II" for line in lines)  # only then is a lone "I" a heading
     stanza, started = 0, False
     for number, raw in enumerate(lines, 1):
-        line = bare = " ".join(_INLINE.sub("", raw).split())
+        if _PLAIN.fullmatch(line := " ".join(raw.split())):
+            yield VerseLine(number, stanza, line)
+            started = True
+            continue
+        line = bare = " ".join(_INLINE.sub("", line).split())
         heading = _HEADING.fullmatch(line) or _NUMERAL.fullmatch(line) or (numbered and line in ("I", "I."))
         line = _LABEL.sub("", _ASIDE.sub("", line).strip()).strip()
         if not heading and re.search(r"[^\W_]", line) and not _is_chords(line):

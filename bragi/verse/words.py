@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_WORD_LETTERS', 'say_number', 'Word', 'spelled_out', 'read_words']
 
-# %% ../../nbs/verse/words.ipynb #c3fc3b28
+# %% ../../nbs/verse/words.ipynb #651f4473
 import re
 import unicodedata
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -69,15 +68,17 @@ def say_number(text: str) -> str:
         return _cardinal(text[:-1]) + " kay"
     return _cardinal(text, "year" if re.fullmatch(r"(1[1-9]|20)\d\d", text) else "cardinal")
 
-# %% ../../nbs/verse/words.ipynb #9989a87b
+# %% ../../nbs/verse/words.ipynb #0e321621
 _AMOUNT = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
 _LETTERS = r"[^\W\d_]+"
 _TOKEN = re.compile(
-    rf"(?P<number>[$£€¥]{_AMOUNT}(?: ?(?:thousand|[mb]illion)\b|(?:k|m|bn?)\b)?|\d\d?:\d\d(?!\d)"
+    r"(?P<hours>(?:(?<=\d)|(?<=\d ))[ap]m\b)"
+    r"|(?P<plain>[a-z]++(?![\w'./-]| '))"  # most words, found without trying the rest
+    rf"|(?P<number>[$£€¥]{_AMOUNT}(?: ?(?:thousand|[mb]illion)\b|(?:k|m|bn?)\b)?|\d\d?:\d\d(?!\d)"
     rf"|[1-7][/⁄][2348](?![\d/])|'?{_AMOUNT}(?:(?:st|nd|rd|th|'?s|k)\b)?)"
-    r"|(?P<letters>(?<![\w'.])(?:[a-z]\.){1,8}[a-z]\b(?!')\.?|(?:(?<=\d)|(?<=\d ))[ap]m\b)"
+    r"|(?P<letters>(?<![\w'.])(?:[a-z]\.){1,8}[a-z]\b(?!')\.?)"
     r"|(?P<short>\b(?:no\.(?= ?\d)|(?:st|ave|rd|blvd|prof|capt|sgt|lt|ft|dept|lbs?|oz)\.|w/o\b|w/))"
-    rf"|(?P<word>'?{_LETTERS}(?:['-]{_LETTERS}| '(?:s|d|ll|re|ve|m)\b(?!'))*'?)"
+    rf"|(?P<word>'?{_LETTERS}(?:['-]{_LETTERS}| ?' ?(?:s|d|ll|re|ve|m)\b(?!'))*'?)"
     r"|(?P<symbol>[&@]|(?<![+=])[+=](?![+=>)(])|(?:(?<=\d)|(?<=\d ))[%°¢$€£]|#(?=\d))",
     re.I,
 )
@@ -86,6 +87,7 @@ _SHORT = {
     "sgt.": "sergeant", "lt.": "lieutenant", "ft.": "feet", "dept.": "department", "lb.": "pounds", "lbs.": "pounds",
     "oz.": "ounces", "w/": "with", "w/o": "without", "$": "dollars", "€": "euros", "£": "pounds",
 } | _SYMBOLS  # fmt: skip
+_SHOUTING = re.compile(r"[A-Z][A-Z] [A-Z][A-Z]")
 MAX_WORD_LETTERS = 200
 
 
@@ -105,7 +107,7 @@ class Word(NamedTuple):
         """The spelling by which two words are the same word."""
         return fold(self.text).strip("'")
 
-# %% ../../nbs/verse/words.ipynb #a0d09c01
+# %% ../../nbs/verse/words.ipynb #297d2ecd
 def _joined(words: list[str], source: str, lexicon: Lexicon) -> tuple[Reading, ...]:
     return (Reading.of(" ".join(lexicon.readings(word)[0].phones for word in words), source),)
 
@@ -134,31 +136,30 @@ def _read(kind: str, text: str, shouting: bool, lexicon: Lexicon) -> tuple[Readi
         return _joined(re.findall(r"[a-z']+", say_number(text)), "number", lexicon)
     if kind in ("short", "symbol"):
         return _joined([_SHORT.get(text.lower(), text)], "spelling", lexicon)
-    if foreign := next((c for c in text if c.isalpha() and "LATIN" not in unicodedata.name(c, "")), None):
+    if foreign := not text.isascii() and next(
+        (c for c in text if c.isalpha() and "LATIN" not in unicodedata.name(c, "")), None
+    ):
         script = unicodedata.name(foreign, "unknown").split()[0].title().replace("Cjk", "Chinese or Japanese")
         raise TextError(f"{text!r} is in {script} script, and bragi reads only English.")
-    if kind == "letters" or _is_initials(text, shouting, lexicon):
+    if kind in ("letters", "hours") or _is_initials(text, shouting, lexicon):
         return spelled_out(text)
     return lexicon.readings(text.replace(" ", ""))
-
-
-def _parts(text: str, start: int, lexicon: Lexicon) -> Iterator[tuple[str, int]]:
-    """A hyphenated word stays whole if it is listed so; otherwise its parts are words."""
-    for part in [text] if "-" not in text or fold(text) in lexicon else text.split("-"):
-        yield part, start
-        start += len(part) + 1
 
 
 def read_words(line: str, lexicon: Lexicon = DEFAULT_LEXICON) -> list[Word]:
     """The words of one clean line."""
     words: list[Word] = []
-    shouting = line.isupper() or bool(re.search(r"\b[A-Z]{2,} [A-Z]{2,}\b", line))
+    shouting = line.isupper() or bool(_SHOUTING.search(line))
     for match in _TOKEN.finditer(line):
-        kind = match.lastgroup or ""
-        if match[0].lower() == "st.":
-            saint = re.match(" [A-Z]", line[match.end() : match.end() + 2])
-            words.append(Word(match[0], match.start(), _read(kind, "saint" if saint else "street", False, lexicon)))
-            continue
-        for text, start in _parts(match[0], match.start(), lexicon):
-            words.append(Word(text, start, _read(kind, text, shouting, lexicon)))
+        kind, text, start = match.lastgroup or "", match[0], match.start()
+        said = text
+        if kind == "short" and text.lower() == "st.":
+            said = "saint" if re.match(" [A-Z]", line[match.end() : match.end() + 2]) else "street"
+        if "-" not in text or fold(text) in lexicon:  # a hyphenated word stays whole only if it is listed so
+            words.append(Word(text, start, _read(kind, said, shouting, lexicon)))
+        else:
+            words += [
+                Word(part[0], start + part.start(), _read(kind, part[0], shouting, lexicon))
+                for part in re.finditer("[^-]+", text)
+            ]
     return words
