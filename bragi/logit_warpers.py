@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
 from .constraint.automaton import Constraint, State, masks
 from .constraint.demands import Demands
 from .decoding.recorder import Recorder
 from .decoding.trace import Trace
-from torch import Tensor
-from transformers import LogitsProcessor
-
 from .errors import BragiError, whole
 from .verse.form import Form, as_form
 from .verse.lexicon import LexiconLike, as_lexicon

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'MetricGenerator']
 
-# %% ../nbs/metric_generator.ipynb #74c5cbba
+# %% ../nbs/metric_generator.ipynb #7cf56415
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -19,6 +19,7 @@ from transformers import LogitsProcessorList
 from .constraint.automaton import Constraint
 from .constraint.demands import Demands
 from .decoding.batches import distinct_drafts
+from .decoding.compiled import CompiledStepper
 from .decoding.options import encode_prompt, generation_options, left_padded
 from .decoding.particles import Sampling, Search
 from .decoding.stepper import Stepper
@@ -34,7 +35,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #a4f74d14
+# %% ../nbs/metric_generator.ipynb #86bb76a5
 MAX_POEMS = 1_000_000
 
 
@@ -91,6 +92,7 @@ class MetricGenerator:
         prompt: str | None = None,
         literary_device: str | None = None,
         batch_size: int | None = None,
+        compile: bool = False,
         progress: bool | None = None,
         on_step: Callable[[Search], object] | None = None,
         **options: Any,
@@ -98,8 +100,8 @@ class MetricGenerator:
         """`n` different poems about `topic`, the best first.
 
         `prompt` replaces the one made from the topic. `literary_device` asks for one, such as "simile". `options` are
-        those of `Sampling` and `Demands`. `batch_size` caps the rows decoded at once. `on_step` is called with the
-        `Search` after every token, and can stop it by raising.
+        those of `Sampling` and `Demands`. `batch_size` caps the rows decoded at once, and `compile` runs the step
+        through `torch.compile`. `on_step` is called with the `Search` after every token, and can stop it by raising.
         """
         if form is None:
             raise FormError("compose needs a form: a name such as 'haiku', a budget, or Form.from_text(song).")
@@ -108,7 +110,7 @@ class MetricGenerator:
             raise BragiError(
                 f"compose has no option {min(unknown)!r}. For those of transformers' generate, call the generator."
             )
-        sampling = Sampling(**{"particles": settings.particles, "temperature": settings.temperature} | options)
+        sampling = Sampling(**settings.model_dump(include={"particles", "temperature"}) | options)
         n, seed = whole(n, "n", 1, MAX_POEMS), whole(settings.seed if seed is None else seed, "seed", 0)
         extra = {
             "prompt": prompt,
@@ -120,7 +122,9 @@ class MetricGenerator:
         constraint = Constraint(self.tokenizer, form, self._end_tokens(), demands, self.lexicon, context, choosy=True)
         tokens = encode_prompt(self.tokenizer, text)
         most_steps = self._room(len(tokens), [constraint])
-        stepper = Stepper(self.model, tokens, room=min(most_steps, int(1.3 * sum(form.counts)) + 2 * len(form)))
+        stepper = (CompiledStepper if compile else Stepper)(
+            self.model, tokens, room=min(most_steps, int(1.3 * sum(form.counts)) + 2 * len(form))
+        )
         wanted = [*re.findall(r"[^\W\d_]+", topic or ""), *demands.require]
         taste = Taste(constraint.index.speller, wanted, sampling.repetition, sampling.focus)
         record = {
@@ -156,17 +160,25 @@ class MetricGenerator:
         shots = 2 if context_window(self.model) >= 1024 else 0
         return topic_prompt(self.tokenizer, topic, form, demands or Demands(), literary_device, shots)
 
-    def __call__(self, prompt: str | Sequence[str] = "", *args: Any, trace: bool = False, **options: Any) -> Any:
+    def __call__(
+        self,
+        prompt: str | Sequence[str] = "",
+        text_init: Any = None,
+        syllable_budget: Any = None,
+        form: Any = None,
+        trace: bool = False,
+        **options: Any,
+    ) -> Any:
         """Continue `prompt` with a poem: a string, or a list for several prompts or return sequences.
 
         Takes the arguments of `generate`. With `trace=True` each result is a `Poem` with its trace.
         """
-        prompts, warper, rows, texts = self._generate(prompt, *args, trace=trace, **options)
+        prompts, warper, rows, texts = self._generate(prompt, text_init, syllable_budget, form, trace, **options)
         results: list[Any] = list(texts)
         for row, text in enumerate(texts if trace else ()):
             place = row * len(prompts) // len(rows)
-            about = {"prompt": prompts[place], "model": self.name, "overrides": self.lexicon.overrides}
-            results[row] = Poem(text, warper.constraints[place].form, trace=warper.trace(rows[row], place), **about)  # type: ignore[arg-type]
+            about: dict[str, Any] = {"prompt": prompts[place], "model": self.name, "overrides": self.lexicon.overrides}
+            results[row] = Poem(text, warper.constraints[place].form, trace=warper.trace(rows[row], place), **about)
         return results[0] if isinstance(prompt, str) and len(results) == 1 else results
 
     def generate(

@@ -13,12 +13,11 @@ from typing import Any
 
 from .decoding.trace import Trace
 from .storage import opening, stamped, write_text
-
 from .verse.display import line_html, poem_html
 from .verse.form import Form
 from .verse.scansion import scan
 
-# %% ../nbs/poem.ipynb #b92e8df2
+# %% ../nbs/poem.ipynb #a1741cf8
 @dataclass(frozen=True, repr=False)
 class Poem:
     """A poem that fits `form`. `score` is the search's log-probability a syllable: higher is better."""
@@ -62,14 +61,13 @@ class Poem:
     @classmethod
     def from_json(cls, text: str | bytes, source: object = "The text") -> "Poem":
         with opening("poem", text, source) as data:
-            form = Form(**data["form"] | {"refrains": _by_line(data["form"].get("refrains", {}))})
-            lines = {
-                name: _by_line(data["settings"][name]) for name in ("keep", "end_words") if name in data["settings"]
-            }
-            trace = data["trace"] and Trace.from_dict(data["trace"])
-            return cls(
-                **data | {"text": data["text"] + "", "form": form, "settings": data["settings"] | lines, "trace": trace}
-            )
+            for owner, name in [("form", "refrains"), ("settings", "keep"), ("settings", "end_words")]:
+                if name in data[owner]:  # JSON turns line numbers into strings
+                    data[owner][name] = {int(line): value for line, value in dict(data[owner][name]).items()}
+            if not isinstance(data["text"], str):
+                raise TypeError("it has no text")
+            data.update(form=Form(**data["form"]), trace=data["trace"] and Trace.from_dict(data["trace"]))
+            return cls(**data)
 
     def save(self, path: str | Path) -> None:
         write_text(path, self.to_json())
@@ -77,8 +75,3 @@ class Poem:
     @classmethod
     def load(cls, path: str | Path) -> "Poem":
         return cls.from_json(Path(path).read_bytes(), path)
-
-
-def _by_line(values: dict[str, Any]) -> dict[int, Any]:
-    """JSON turns line numbers into strings."""
-    return {int(line): value for line, value in dict(values).items()}

@@ -12,17 +12,66 @@ from .constraint.demands import Demands
 from .verse.control import control_code
 from .verse.form import Form
 
-# %% ../nbs/prompts.ipynb #a64adb88
+# %% ../nbs/prompts.ipynb #407b2760
 # A topic, the syllables in a typical line, whether the rhythm gallops, and the verse.
 _EXAMPLES = [
-    ("a heron", 5.0, False, "A gray heron waits,\nSo still the minnows forget.\nThen the water breaks."),
-    ("an old bridge", 6.0, False, "The old bridge leans with age,\nIts stones are green with moss.\nIt hears the river pass\nAnd lets the children cross."),
-    ("baking bread", 7.0, False, "I knead the dough before the dawn\nAnd leave it there to rise.\nThe kitchen fills with golden smells.\nI stop and close my eyes."),
-    ("a lost key", 8.0, False, "I lost my key the other day.\nI searched the house from roof to floor,\nAnd when I turned to walk away,\nI found it hanging in the door."),
-    ("a clock", 10.0, False, "The clock has watched us from the kitchen wall.\nIt counts the meals, the quarrels and the years.\nAt night I hear it ticking down the hall,\nThe only voice the empty stairway hears."),
-    ("a letter", 10.0, False, "Your letter came on Monday in the rain.\nThe ink had run, but I could read your name.\nI read it once, and then I read again,\nAnd nothing in the house was quite the same."),
-    ("a baker", 6.8, True, "A baker who lived on a hill\nHad more than his oven could fill.\nHe rolled out a pie\nAs wide as the sky,\nAnd people are eating it still."),
-    ("a goat", 6.8, True, "My uncle was given a goat\nThat dined on the sleeve of his coat.\nIt swallowed his hat,\nAnd soon after that\nIt ate every word that he wrote."),
+    (
+        "a heron", 5.0, False,
+        "A gray heron waits,\n"
+        "So still the minnows forget.\n"
+        "Then the water breaks.",
+    ),
+    (
+        "an old bridge", 6.0, False,
+        "The old bridge leans with age,\n"
+        "Its stones are green with moss.\n"
+        "It hears the river pass\n"
+        "And lets the children cross.",
+    ),
+    (
+        "baking bread", 7.0, False,
+        "I knead the dough before the dawn\n"
+        "And leave it there to rise.\n"
+        "The kitchen fills with golden smells.\n"
+        "I stop and close my eyes.",
+    ),
+    (
+        "a lost key", 8.0, False,
+        "I lost my key the other day.\n"
+        "I searched the house from roof to floor,\n"
+        "And when I turned to walk away,\n"
+        "I found it hanging in the door.",
+    ),
+    (
+        "a clock", 10.0, False,
+        "The clock has watched us from the kitchen wall.\n"
+        "It counts the meals, the quarrels and the years.\n"
+        "At night I hear it ticking down the hall,\n"
+        "The only voice the empty stairway hears.",
+    ),
+    (
+        "a letter", 10.0, False,
+        "Your letter came on Monday in the rain.\n"
+        "The ink had run, but I could read your name.\n"
+        "I read it once, and then I read again,\n"
+        "And nothing in the house was quite the same.",
+    ),
+    (
+        "a baker", 6.8, True,
+        "A baker who lived on a hill\n"
+        "Had more than his oven could fill.\n"
+        "He rolled out a pie\n"
+        "As wide as the sky,\n"
+        "And people are eating it still.",
+    ),
+    (
+        "a goat", 6.8, True,
+        "My uncle was given a goat\n"
+        "That dined on the sleeve of his coat.\n"
+        "It swallowed his hat,\n"
+        "And soon after that\n"
+        "It ate every word that he wrote.",
+    ),
 ]  # fmt: skip
 
 
@@ -34,7 +83,7 @@ def _examples(form: Form) -> list[tuple[str, str]]:
 
 
 def _wishes(demands: Demands, device: str | None) -> str:
-    words = [*demands.require, *dict(demands.end_words).values()]  # type: ignore[arg-type]
+    words = demands.asked_words
     wishes = [f"a {device}"] if device else []
     wishes += [f"the word{'s' * (len(words) > 1)} {', '.join(words)}"] if words else []
     return f", with {' and '.join(wishes)}" if wishes else ""

@@ -15,14 +15,14 @@ from typing import Any, Self
 
 import safetensors.torch
 import torch.nn.functional as F
-from .model.attention import Attention, PositionEncoding
-from .model.blocks import DecoderBlock, FeedForward
-from .model.causal_lm import CausalLM
-from .model.learner import Learner, resolve_warmup_cosine_learning_rate
 from torch import Tensor, nn
 
 from .errors import BragiError, whole
+from .model.attention import Attention, PositionEncoding
+from .model.blocks import DecoderBlock, FeedForward
 from .model.cache import KeyValueCache, LayerKeyValueCache
+from .model.causal_lm import CausalLM
+from .model.learner import Learner, resolve_warmup_cosine_learning_rate
 from .storage import opening, replacing, stamped, write_text
 
 # %% ../nbs/transformer.ipynb #f5327a87

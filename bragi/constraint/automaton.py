@@ -69,7 +69,7 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #7309184a
+# %% ../../nbs/constraint/automaton.ipynb #fb087d49
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -87,7 +87,7 @@ class Constraint:
         index = word_index(tokenizer, lexicon, demands.words)
         if not self.end_tokens:
             raise BragiError("The tokenizer has no end token to close a poem with. Pass eos_token_id.")
-        asked = [clean(word).strip() for word in (*demands.require, *dict(demands.end_words).values())]  # type: ignore[arg-type]
+        asked = [clean(word).strip() for word in demands.asked_words]
         open_vocabulary = demands.words is None and lexicon.dictionary is None
         self.index = index.with_words([*(_mentioned(context) if open_vocabulary else ()), *asked])
         self.gaps = Gaps(index.speller, demands)

@@ -14,7 +14,7 @@ from ..errors import BragiError, FormError, strings, whole
 from ..verse.form import Form
 from ..verse.text import clean
 
-# %% ../../nbs/constraint/demands.ipynb #0ea0803e
+# %% ../../nbs/constraint/demands.ipynb #7940aabe
 ByLine = Mapping[int, str] | Sequence[str | None]
 
 
@@ -40,6 +40,11 @@ class Demands:
             vars(self)[name] = _numbered(getattr(self, name) or {}, name)
         if self.words is not None and not self.words:
             raise BragiError("words is empty, so nothing can be written. Leave it out to allow every word.")
+
+    @property
+    def asked_words(self) -> list[str]:
+        """The words that the poem must hold."""
+        return [*self.require, *_numbered(self.end_words, "end_words").values()]
 
     @classmethod
     def take(cls, arguments: dict[str, Any]) -> "Demands":

@@ -13,7 +13,6 @@ from itertools import product
 
 from .demands import Demands
 from .tokens import Speller
-
 from ..errors import BragiError
 from ..verse.text import clean
 from ..verse.words import read_words

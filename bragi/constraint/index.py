@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ..memory import collector_paused
 from numpy.typing import NDArray
 
 from .table import Entry, Words, WordTable, plain_entry, user_entry
 from .tokens import Speller
 from ..errors import BragiError
+from ..memory import collector_paused
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
 from ..verse.vocabulary import writing_words
 
-# %% ../../nbs/constraint/index.ipynb #7a336476
+# %% ../../nbs/constraint/index.ipynb #6fd07dc1
 class Node(NamedTuple):
     """A word in progress: its tokens so far, the word that they complete (or -1), and the longer words ahead."""
 
@@ -35,7 +35,7 @@ class Node(NamedTuple):
 
 
 def _spelled(entries: Iterable[Entry], speller: Speller) -> tuple[list[Entry], list[list[int]], list[int], list[bool]]:
-    """The entries that the tokenizer can write, and for each spelling its tokens, its word and whether a space leads."""
+    """The entries that can be written, and for each spelling its tokens, its word and whether a space leads."""
     entries = list(entries)
     texts = [spelling for entry in entries for spelling in entry.spellings]
     owners = [number for number, entry in enumerate(entries) for _ in entry.spellings]
@@ -52,7 +52,8 @@ class WordIndex:
         self, speller: Speller, lexicon: Lexicon, entries: Iterable[Entry], base: "WordIndex | None" = None
     ) -> None:
         kept, rows, owners, spaced = _spelled(entries, speller)
-        self.speller, self.table = speller, WordTable(kept, lexicon, base.table if base else None)
+        self.speller = speller
+        self.table: WordTable = WordTable(kept, lexicon, base.table if base else None)
         sizes = np.array([len(row) for row in rows], np.intp)
         depth = max(sizes.max(initial=0) + 1, len(base.tokens) if base else 0)
         tokens = np.full((len(rows), depth), -1, np.int32)

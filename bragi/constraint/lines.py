@@ -9,6 +9,7 @@ __all__ = ['Owed', 'LineSpace', 'WordSet', 'Goal']
 from typing import NamedTuple
 
 import numpy as np
+
 from .table import Words, WordTable, kind
 
 # %% ../../nbs/constraint/lines.ipynb #e873a598

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['MOST_REQUIRED_PER_LINE', 'PlannedLine', 'Plan']
 
-# %% ../../nbs/constraint/plan.ipynb #e0408f20
+# %% ../../nbs/constraint/plan.ipynb #913b7039
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from itertools import zip_longest
 
 import numpy as np
+
 from .demands import Demands, on_sources
 from .lines import Goal, LineSpace, Owed
 from .rhymes import Rhymer, is_good_rhyme
 from .table import Words, WordTable
-
 from ..errors import FormError
 from ..verse.check import rhyme_faults, stress_faults
 from ..verse.form import Form
@@ -25,7 +26,7 @@ from ..verse.text import clean
 from ..verse.vocabulary import AWKWARD, DANGLING
 from ..verse.words import Word, read_words
 
-# %% ../../nbs/constraint/plan.ipynb #87b222c4
+# %% ../../nbs/constraint/plan.ipynb #e79e89bb
 MOST_REQUIRED_PER_LINE = 4
 _SPARE_PARTNERS = 4
 
@@ -67,16 +68,11 @@ class Plan:
         self._last_words = cache(lambda count, pattern, owed: self._space(count, pattern).last_words(owed))
         self._goal = lru_cache(maxsize=512)(self._make_goal)
         self._plain_goal = cache(self._make_plain_goal)
+        repeats = {line - 1: earlier - 1 for line, earlier in form.refrains.items()}
+        parts = zip_longest(form.counts, form.stress or (), form.rhyme or ())
         self.lines = [
-            PlannedLine(
-                count,
-                pattern,
-                None if label == "-" else label,
-                form.refrains.get(n, 0) - 1 if n in form.refrains else None,
-            )
-            for n, (count, pattern, label) in enumerate(
-                zip(form.counts, form.stress or [None] * len(form), form.rhyme or "-" * len(form)), 1
-            )
+            PlannedLine(count, pattern, None if label == "-" else label, repeats.get(place))
+            for place, (count, pattern, label) in enumerate(parts)
         ]
         self.groups: dict[str | None, list[int]] = {}
         for place, line in enumerate(self.lines):

@@ -9,9 +9,9 @@ __all__ = ['Head', 'head', 'is_good_rhyme', 'Rhymer']
 from collections.abc import Sequence
 
 import numpy as np
-from .table import Entry, Words, WordTable
 from numpy.typing import NDArray
 
+from .table import Entry, Words, WordTable
 from ..verse.lexicon import Lexicon
 from ..verse.phones import Reading
 from ..verse.rhyme import sound

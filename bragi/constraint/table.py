@@ -12,10 +12,10 @@ from threading import RLock
 from typing import Any, NamedTuple
 
 import numpy as np
-from ..memory import collector_paused
 from numpy.typing import NDArray
 
 from ..errors import TextError
+from ..memory import collector_paused
 from ..verse.lexicon import Lexicon, fold
 from ..verse.phones import Reading
 from ..verse.stress import shape

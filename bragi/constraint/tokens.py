@@ -55,8 +55,8 @@ class Speller:
         probe = (probe[:3] or self.tokens.get(b" ", [])[:1]) * 2
         if not probe or tokenizer.decode(probe).split() != self.text(probe).decode().split():
             raise BragiError(
-                f"The tokenizer ({type(tokenizer).__name__}) is not supported: its tokens do not say where words start. "
-                "Use a model with a byte-level BPE or SentencePiece tokenizer."
+                f"The tokenizer ({type(tokenizer).__name__}) is not supported: its tokens do not say where words start."
+                " Use a model with a byte-level BPE or SentencePiece tokenizer."
             )
 
     def text(self, tokens: Sequence[int]) -> bytes:

@@ -13,13 +13,13 @@ from threading import Lock
 from typing import Any
 
 import matplotlib
-from ..plots import plot_ancestry, plot_budget, plot_masked, plot_masked_mass
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from ..decoding.trace import Trace
 from ..errors import needs_extra
+from ..plots import plot_ancestry, plot_budget, plot_masked, plot_masked_mass
 
 with needs_extra("lab"):
     import ipywidgets as widgets

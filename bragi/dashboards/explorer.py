@@ -9,7 +9,6 @@ __all__ = ['step_html', 'poem_so_far', 'TraceExplorer']
 from itertools import zip_longest
 
 from .canvas import draw_trace, trace_canvas, widgets
-
 from ..decoding.trace import Candidate, Step, Trace
 from ..errors import BragiError
 from ..poem import Poem

@@ -16,7 +16,6 @@ from typing import Any
 from .canvas import draw_trace, trace_canvas, widgets
 from .explorer import TraceExplorer, poem_so_far
 from .request import Request
-
 from ..decoding.particles import Search
 from ..errors import BragiError
 from ..metric_generator import MetricGenerator
@@ -134,7 +133,10 @@ class Studio(widgets.VBox):
             self.message.value = "Stopped."
         except Exception as error:
             words = str(error) if isinstance(error, BragiError) else f"{type(error).__name__}: {error}"
-            self.message.value = f'<div role="alert" style="border-left:4px solid {COLOURS[5]};padding-left:8px;line-height:1.5">{escape(words)}</div>'
+            self.message.value = (
+                '<div role="alert" style="border-left:4px solid'
+                f' {COLOURS[5]};padding-left:8px;line-height:1.5">{escape(words)}</div>'
+            )
 
     def _overrides(self) -> dict[str, Any]:
         return self.generator.lexicon.overrides | self.overrides
@@ -221,5 +223,8 @@ class Studio(widgets.VBox):
         self.keep.children = [widgets.Label("Tick the lines to keep, then write another"), *boxes]
         self.result.value, self.view.children = poem._repr_html_(), [TraceExplorer(poem)]
         script = escape(request.code(self.generator.name))
-        self.code.value = f'<details><summary>Python that repeats this run</summary><pre style="line-height:1.4;white-space:pre-wrap">{script}</pre></details>'
+        self.code.value = (
+            "<details><summary>Python that repeats this run</summary><pre"
+            f' style="line-height:1.4;white-space:pre-wrap">{script}</pre></details>'
+        )
         self.message.value = ""

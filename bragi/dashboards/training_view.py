@@ -11,7 +11,6 @@ from typing import Any
 
 from .canvas import Canvas, widgets
 from ..plots import plot_learning_rate, plot_loss
-
 from ..training.loop import Callback, History, Trainer
 
 # %% ../../nbs/dashboards/training_view.ipynb #f2d8b568

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from tqdm.auto import tqdm
+
 from ..constraint.automaton import Constraint
 from .particles import Draft, Sampling, Search
 from .stepper import Stepper
 from .taste import Taste
-from tqdm.auto import tqdm
-
 from ..errors import FormError
 
-# %% ../../nbs/decoding/batches.ipynb #e7276273
+# %% ../../nbs/decoding/batches.ipynb #a021ca71
 _PATIENCE = 64  # repeats in a row before giving up
 
 
@@ -53,11 +53,8 @@ def distinct_drafts(
     with tqdm(total=n * syllables, unit=" syllables", disable=hidden, delay=0 if progress else 3, leave=False) as bar:
 
         def stepped(search: Search) -> None:
-            bar.update(
-                max(
-                    min(len(seen) * syllables + int(search.progress().sum() / sampling.particles), bar.total) - bar.n, 0
-                )
-            )
+            written = len(seen) * syllables + int(search.progress().sum() / sampling.particles)
+            bar.update(max(min(written, n * syllables) - bar.n, 0))
             if on_step:
                 on_step(search)
 

@@ -63,7 +63,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #b0b0a7c7
+# %% ../../nbs/decoding/particles.ipynb #d40d566b
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -117,15 +117,10 @@ class Search:
         if self.recorder:
             self.recorder.record(logits, mask)
         floor = logits.clamp(-1e9, 1e9)  # an allowed token is never impossible
-        values, tokens = torch.where(mask, floor, -torch.inf).topk(min(self.sampling.top_k, logits.shape[1]))
-        ending = floor.index_select(1, self._line_breaks).logsumexp(-1, keepdim=True)
-        found = (
-            torch.cat([values, ending, floor.logsumexp(-1, keepdim=True), tokens.float()], 1)
-            .cpu()
-            .numpy()
-            .astype(float)
-        )
-        values, ending, total, tokens = np.split(found, np.cumsum([values.shape[1], 1, 1]), axis=1)
+        top = torch.where(mask, floor, -torch.inf).topk(k := min(self.sampling.top_k, logits.shape[1]))
+        sums = [part.logsumexp(-1, keepdim=True) for part in (floor.index_select(1, self._line_breaks), floor)]
+        found = torch.cat([top.values, *sums, top.indices.float()], 1).cpu().numpy().astype(float)
+        values, ending, total, tokens = np.split(found, [k, k + 1, k + 2], axis=1)
         if np.isnan(total).any():
             raise BragiError("The model's logits are NaN. In float16 that is often overflow: try bfloat16 or float32.")
         values = np.where((tokens == ends[0]) & (values > -np.inf), np.logaddexp(values, ending), values)

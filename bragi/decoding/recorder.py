@@ -9,10 +9,11 @@ __all__ = ['TOP', 'Recorder']
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
+
 from ..constraint.automaton import Constraint, State
 from ..constraint.reasons import ban_reason
 from .trace import Candidate, Step
-from torch import Tensor
 
 # %% ../../nbs/decoding/recorder.ipynb #d964f887
 TOP = 5
@@ -57,6 +58,18 @@ class Recorder:
         text = constraint.text(after)[len(constraint.text(state)) :]
         left = constraint.plan.lines[state.line].count - constraint.spent(state)
         masked = self._width - int(allowed)
-        return Step(
-            text, token, state.line + 1, left, int(allowed), masked, max(1 - kept, 0), bool(overrode), wanted, offered
-        ), after
+        return (
+            Step(
+                text,
+                token,
+                state.line + 1,
+                left,
+                int(allowed),
+                masked,
+                max(1 - kept, 0),
+                bool(overrode),
+                wanted,
+                offered,
+            ),
+            after,
+        )

@@ -12,13 +12,13 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from .twin import can_share_prompt, decoding_twin
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from .twin import can_share_prompt, decoding_twin
 from ..model.cache import KeyValueCache, LayerKeyValueCache
 
-# %% ../../nbs/decoding/stepper.ipynb #07e5c182
+# %% ../../nbs/decoding/stepper.ipynb #0f1ca0d3
 def cache_argument(model: Any) -> str | None:
     """The name under which `model` takes its cache. transformers is renaming it."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -29,11 +29,13 @@ def cache_argument(model: Any) -> str | None:
 class Stepper:
     """A causal model that has read `prompt`, and continues it in many rows. `room` is the tokens to expect."""
 
+    shares_prompt = True
+
     def __init__(self, model: Any, prompt: Sequence[int], room: int = 64) -> None:
         self.device, self._prompt, self._room = model.device, list(prompt), room
         self._argument, self._cache = cache_argument(model), DynamicCache(config=model.config)
         self._plain = bool(self._cache.layers) and all(type(layer) is DynamicLayer for layer in self._cache.layers)
-        self._shared = self._plain and can_share_prompt(model)
+        self._shared = self.shares_prompt and self._plain and can_share_prompt(model)
         self._model = decoding_twin(model, self._shared)
         self._last_only = (
             {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
-from ..constraint.tokens import Speller
 from numpy.typing import NDArray
 
+from ..constraint.tokens import Speller
 from ..verse.stress import weight
 
-# %% ../../nbs/decoding/taste.ipynb #d70ceb6c
+# %% ../../nbs/decoding/taste.ipynb #50ea18b2
 Tokens = NDArray[np.int64]
 
 
@@ -35,7 +35,7 @@ def _stems(speller: Speller) -> tuple[Tokens, NDArray[np.float64], dict[str, int
 
 
 class Taste:
-    """Nats to add to a token: minus `repetition` for a word said before, plus `focus` for a first use of a `wanted` word."""
+    """Nats to add: minus `repetition` for a word said before, plus `focus` for the first use of a `wanted` word."""
 
     def __init__(self, speller: Speller, wanted: Sequence[str], repetition: float, focus: float) -> None:
         self._stems, self._matter, numbers, self.line_breaks = _stems(speller)

@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..storage import opening, stamped, write_text
 from pydantic import TypeAdapter
+
+from ..storage import opening, stamped, write_text
 
 if TYPE_CHECKING:
     import pandas as pd

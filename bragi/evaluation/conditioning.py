@@ -5,20 +5,31 @@
 # %% auto #0
 __all__ = ['compare_conditioning']
 
-# %% ../../nbs/evaluation/conditioning.ipynb #bca53e7f
+# %% ../../nbs/evaluation/conditioning.ipynb #51bcbe93
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 
 import pandas as pd
-from .decoders import sample
 
+from ..decoding.trace import Trace
+from .decoders import sample
 from .measures import form_measures
 from ..metric_generator import MetricGenerator
 from ..verse.form import Form
 
-# %% ../../nbs/evaluation/conditioning.ipynb #5b28489f
+# %% ../../nbs/evaluation/conditioning.ipynb #0826f78f
 def _exact_lines(texts: Sequence[tuple[str, Form]]) -> float:
     return fmean(off == 0 for text, form in texts for off in form_measures(text, form)["deviations"])
+
+
+def _endings(trace: Trace) -> list[float]:
+    """For each line, the probability that the mask kept from its last word to its break."""
+    kept: dict[int, float] = {}
+    for step in trace.steps:
+        if not step.budget:
+            kept[step.line] = kept.get(step.line, 1.0) * (1 - step.masked_mass)
+    return list(kept.values())
 
 
 def compare_conditioning(
@@ -32,33 +43,13 @@ def compare_conditioning(
             for seed, form in enumerate(forms)
             for text in sample(g, topic, form, seed, poems, temperature=1.0)
         ]
-        options = {
-            "particles": 1,
-            "temperature": 1.0,
-            "repetition": 0,
-            "focus": 0,
-            "end_sentence": False,
-            "progress": False,
-        }
-        written = [
-            poem
-            for seed, form in enumerate(forms)
-            for poem in g.compose(topic, form, poems, seed=seed, trace=True, **options)
-        ]  # type: ignore[arg-type]
+        compose = partial(g.compose, particles=1, temperature=1, repetition=0, focus=0, trace=True, progress=False)
+        written = [poem for seed, form in enumerate(forms) for poem in compose(topic, form, poems, seed=seed)]
         steps = [step for poem in written if poem.trace for step in poem.trace.steps]
-        stops = [step for step in steps if step.token.endswith("\n") or step.token_id == g.tokenizer.eos_token_id]
         table[free] = {"exact lines": _exact_lines(texts)}
         table[masked] = {
             "exact lines": _exact_lines([(poem.text, poem.form) for poem in written]),
             "masked probability": fmean(step.masked_mass for step in steps),
-            "natural ending": fmean(
-                sum(
-                    each.probability
-                    for each in step.offered
-                    if not each.token.strip() or each.token == g.tokenizer.eos_token
-                )
-                * (1 - step.masked_mass)
-                for step in stops
-            ),
+            "natural ending": fmean(chance for poem in written if poem.trace for chance in _endings(poem.trace)),
         }
     return pd.DataFrame(table).T.loc[["plain", "tuned", "masked", "tuned with mask"]]

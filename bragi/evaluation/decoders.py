@@ -29,7 +29,7 @@ from ..verse.form import Form
 from ..verse.vocabulary import DANGLING
 from ..verse_parsers import token_syllable_scores
 
-# %% ../../nbs/evaluation/decoders.ipynb #4335e3f1
+# %% ../../nbs/evaluation/decoders.ipynb #13d214f9
 Decoder = Callable[[MetricGenerator, str, Form, int], str]
 SAMPLING: dict[str, Any] = {
     "do_sample": True,
@@ -50,7 +50,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 def sample(
     g: MetricGenerator, topic: str, form: Form, seed: int, rows: int = 1, processor: Any = None, **options: Any
 ) -> list[str]:
-    """Texts from `model.generate`, each stopped after the form's number of lines. `processor` takes the prompt's length."""
+    """Texts from `model.generate`, stopped after the form's lines. `processor` makes one from the prompt's length."""
     inputs = left_padded([encode_prompt(g.tokenizer, g.prompt_for(topic, form))], 0, g.device)
     length, enough = inputs["input_ids"].shape[1], re.compile(rf"\s*(?:\S.*\n\s*){{{len(form)}}}")
 

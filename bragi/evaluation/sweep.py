@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['run_sweep']
 
-# %% ../../nbs/evaluation/sweep.ipynb #ad71d296
+# %% ../../nbs/evaluation/sweep.ipynb #496b7aeb
 import hashlib
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from functools import cache, lru_cache
 from importlib.metadata import version
 from itertools import product
@@ -19,15 +20,17 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import pandas as pd
+import torch
 from accelerate import PartialState
-from .decoders import DECODERS, Decoder, composer
-from .results import appending, load_results, read_rows
+from accelerate.utils import parse_flag_from_env
 from tqdm.auto import tqdm
 
 from .. import __version__
 from ..constraint.index import word_index
 from ..errors import BragiError, strings, whole
+from .decoders import DECODERS, Decoder, composer
 from .measures import Judge, form_measures
+from .results import appending, load_results, read_rows
 from ..logit_warpers import as_forms
 from ..metric_generator import MetricGenerator
 from ..settings import load_settings
@@ -76,7 +79,7 @@ def _decoders(given: Any) -> dict[str, tuple[Decoder, dict[str, Any]]]:
             raise BragiError(f"No decoder is named {value!r}. Choose from {', '.join(DECODERS)}.")
     return found
 
-# %% ../../nbs/evaluation/sweep.ipynb #0de171e8
+# %% ../../nbs/evaluation/sweep.ipynb #e52ad3aa
 def run_sweep(
     topics: str | Sequence[str],
     forms: Any,
@@ -92,7 +95,9 @@ def run_sweep(
     `models` are hub names, folders or generators. `seeds` is a list, or how many. With `folder`, results are saved as
     they come and reused. `judge=False` skips fluency and topic fit, which need two more models.
     """
-    world, topics, methods = PartialState(), list(dict.fromkeys(strings(topics, "topics"))), _decoders(decoders)
+    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+    world = PartialState(on_cpu, timeout=timedelta(days=7))  # one process may finish long before another
+    topics, methods = list(dict.fromkeys(strings(topics, "topics"))), _decoders(decoders)
     listed = list(models) if isinstance(models, list | tuple) else [models or load_settings().model]
     sources = {each.name if isinstance(each, MetricGenerator) else str(each): each for each in listed}
     if len(sources) < len(listed):
@@ -102,7 +107,8 @@ def run_sweep(
     )
     grid = product(sources, as_forms(forms), topics, methods, numbers)
     judged = [*topics, *([judge.name] if isinstance(judge, Judge) else [])] if judge else []
-    jobs = {job.id(judged): job for parts in grid if (job := _Job(*parts, methods[parts[3]][1]))}
+    listing = (_Job(model, form, topic, name, seed, methods[name][1]) for model, form, topic, name, seed in grid)
+    jobs = {job.id(judged): job for job in listing}
     if not jobs or (folder is None and world.num_processes > 1):
         raise BragiError(
             "A sweep needs at least one topic, decoder and seed, and in several processes a shared folder."

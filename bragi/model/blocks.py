@@ -8,9 +8,9 @@ __all__ = ['FeedForward', 'DecoderBlock']
 # %% ../../nbs/model/blocks.ipynb #b7338eae
 from typing import Any
 
-from .attention import Attention
 from torch import Tensor, nn
 
+from .attention import Attention
 from .cache import LayerKeyValueCache
 
 # %% ../../nbs/model/blocks.ipynb #7409f71c

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['LayerKeyValueCache', 'KeyValueCache']
 
-# %% ../../nbs/model/cache.ipynb #e5eb9571
+# %% ../../nbs/model/cache.ipynb #e4abaf92
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 

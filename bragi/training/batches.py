@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ..model.learner import IGNORE
-from .corpus import Example
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from ..decoding.options import encode_prompt
+from ..model.learner import IGNORE
+from .corpus import Example
 
 # %% ../../nbs/training/batches.ipynb #c8cd5fcd
 _CODE_TOKENS = [

@@ -112,7 +112,7 @@ def _fields(row: Any, columns: Mapping[str, str]) -> tuple[str, str | None, str 
         raise BragiError(f"its {wrong[0]!r} is not text.")
     return row[names[0]], row.get(names[1]), row.get(names[2])
 
-# %% ../../nbs/training/corpus.ipynb #45d66d0c
+# %% ../../nbs/training/corpus.ipynb #5362173d
 def _stanzas(text: str, max_lines: int) -> list[tuple[int, str]]:
     """Each stanza, or part of one, with the number of its first line."""
     stanzas = [list(lines) for _, lines in groupby(verse_lines(text), lambda line: line.stanza)]
@@ -138,7 +138,7 @@ def load_corpus(
 ) -> Corpus:
     """Examples from a folder, a file, a Hugging Face dataset, or any iterable of texts or rows.
 
-    `validation` is the share of poems held out. `columns` renames fields, as in `{"text": "content", "topic": "title"}`.
+    `validation` is the share of poems held out. `columns` renames fields, as in `{"topic": "title"}`.
     """
     share, max_lines, lexicon = (
         number_from(validation, "validation", 0, 0.9),

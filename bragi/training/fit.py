@@ -14,16 +14,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from ..model.learner import Learner
-from .batches import Encoded, encode, train_tokenizer
-from .corpus import Corpus, load_corpus
-from .loop import Run, claim, fit
-from ..transformer import DecoderOnlyTransformer
 from torch import Tensor
 
 from ..errors import BragiError, needs_extra, whole
 from ..loading import ADAPTER_CONFIG, context_window, load_model
+from ..model.learner import Learner
 from ..storage import stamped, write_text
+from .batches import Encoded, encode, train_tokenizer
+from .corpus import Corpus, load_corpus
+from .loop import Run, claim, fit
+from ..transformer import DecoderOnlyTransformer
 
 # %% ../../nbs/training/fit.ipynb #61368f1a
 def _prepare(corpus: Any, folder: Path, control_codes: bool, arguments: dict[str, Any]) -> tuple[Corpus, list[str]]:
@@ -109,7 +109,7 @@ def train_transformer(
         model.save_pretrained(folder)
     return run
 
-# %% ../../nbs/training/fit.ipynb #eec84738
+# %% ../../nbs/training/fit.ipynb #270b5952
 class _LoraLearner(Learner):
     def __init__(self, model: Any, **schedule: Any) -> None:
         super().__init__(**schedule)
@@ -141,7 +141,7 @@ def fine_tune(
     seed: int = 0,
     **options: Any,
 ) -> Run:
-    """Train a LoRA adapter for `base_model` into `folder`, or resume doing so. The rest is as in `train_transformer`."""
+    """Train a LoRA adapter for `base_model` into `folder`, or resume. The rest is as in `train_transformer`."""
     with needs_extra("train"):
         from peft import LoraConfig, get_peft_model
     base = str(Path(base_model).resolve() if Path(base_model).is_dir() else base_model)

@@ -16,13 +16,13 @@ from typing import Any
 
 import pandas as pd
 import torch
-from ..model.learner import Learner
-from .batches import Encoded, batches, collate
-from .corpus import Corpus
 from torch import Tensor
 
 from ..errors import BragiError, needs_extra, whole
+from ..model.learner import Learner
 from ..storage import opening, replacing, stamped, write_text
+from .batches import Encoded, batches, collate
+from .corpus import Corpus
 
 with needs_extra("train"):
     from lightning import Callback, Trainer
@@ -98,7 +98,7 @@ class History(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.rows = state_dict["rows"]
 
-# %% ../../nbs/training/loop.ipynb #07b53c2a
+# %% ../../nbs/training/loop.ipynb #218401dc
 @dataclass
 class _Stream:
     """The batches that this process has still to see."""
@@ -125,9 +125,10 @@ def fit(
     checkpoint_every: int | None = None,
     **options: Any,
 ) -> tuple[Run, bool]:
-    """Train or resume, and return the run and whether this is the main process. `options` go to Lightning's `Trainer`."""
+    """Train or resume. Returns the run, and whether this is the main process. `options` go to the `Trainer`."""
     every, history = whole(checkpoint_every or min(max(steps // 10, 1), 500), "checkpoint_every"), History()
-    saver = ModelCheckpoint(folder, "last", every_n_train_steps=every, enable_version_counter=False)
+    when: dict[str, Any] = {"save_on_train_epoch_end": False} if validation else {"every_n_train_steps": every}
+    saver = ModelCheckpoint(folder, "last", enable_version_counter=False, **when)  # after validation, if there is any
     held_out = sorted(
         validation[:: max(len(validation) // (16 * batch_size), 1)], key=lambda example: len(example.tokens)
     )
@@ -146,7 +147,10 @@ def fit(
     }
     callbacks, plugins = (
         [history, *options.pop("callbacks", ()), saver],
-        [_SafeCheckpoints(), *options.pop("plugins", ())],
+        [
+            _SafeCheckpoints(),
+            *options.pop("plugins", ()),
+        ],
     )
     trainer = Trainer(max_steps=steps, callbacks=callbacks, plugins=plugins, **defaults | options)
     loader = torch.utils.data.DataLoader(held_batches, batch_size=None) if held_batches else None  # type: ignore[arg-type,var-annotated]

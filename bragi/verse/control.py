@@ -9,9 +9,8 @@ __all__ = ['control_code', 'parse_control_code']
 import re
 from collections.abc import Sequence
 
-from .form import Form
-
 from ..errors import FormError
+from .form import Form
 from .text import clean
 
 # %% ../../nbs/verse/control.ipynb #462b99b1

@@ -12,9 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .check import Report, check_text
-
 from ..errors import FormError, whole
+from .check import Report, check_text
 from .lexicon import LexiconLike, as_lexicon
 from .rhyme import relabel
 from .scansion import Scansion, scan, with_breaks

@@ -20,8 +20,9 @@ from .inflection import inflected, respelled
 from .phones import CONSONANTS, VOWELS, Reading, guess
 from .text import clean
 
-# %% ../../nbs/verse/lexicon.ipynb #80a4f8ab
-_PLAIN = """our AW1 R; ours AW1 R Z; ourselves AA0 R S EH1 L V Z; every EH1 V R IY0; aren't AA1 R N T; weren't W ER1 N T;
+# %% ../../nbs/verse/lexicon.ipynb #e3b9a734
+_PLAIN = """
+our AW1 R; ours AW1 R Z; ourselves AA0 R S EH1 L V Z; every EH1 V R IY0; aren't AA1 R N T; weren't W ER1 N T;
 different D IH1 F R AH0 N T; difference D IH1 F R AH0 N S; favorite F EY1 V R IH0 T; favorites F EY1 V R IH0 T S;
 camera K AE1 M R AH0; cameras K AE1 M R AH0 Z; average AE1 V R IH0 JH; grocery G R OW1 S R IY0; jewelry JH UW1 L R IY0;
 wind W IH1 N D; winds W IH1 N D Z; live L IH1 V; read R IY1 D; lead L IY1 D; wound W UW1 N D; close K L OW1 Z;

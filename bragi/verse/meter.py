@@ -17,7 +17,7 @@ from .phones import Reading, variants
 from .stress import strain
 from .words import Word
 
-# %% ../../nbs/verse/meter.ipynb #8b4805ef
+# %% ../../nbs/verse/meter.ipynb #403aad2c
 class _Prices(NamedTuple):
     """The price of 0, 1, 2, and 3 or more weak syllables before the first beat, between beats, and after the last."""
 
@@ -27,9 +27,9 @@ class _Prices(NamedTuple):
 
 
 _METERS = {
-    "iambic": _Prices((1.0, 0.0, 1.0, 4.0), (1.6, 0.0, 1.3, 2.6), (0.0, 0.5, 2.0, 4.0)),
-    "trochaic": _Prices((0.0, 1.2, 2.2, 4.0), (2.0, 0.0, 1.6, 2.6), (0.0, 0.1, 2.0, 4.0)),
-    "anapestic": _Prices((1.3, 0.2, 0.0, 3.0), (3.0, 1.0, 0.0, 3.0), (0.0, 0.4, 1.2, 4.0)),
+    "iambic": _Prices((1.0, 0.0, 1.0, 4.0), (1.6, 0.0, 1.0, 2.6), (0.0, 0.5, 2.0, 4.0)),
+    "trochaic": _Prices((0.0, 1.2, 2.2, 4.0), (2.0, 0.0, 1.2, 2.6), (0.0, 0.1, 2.0, 4.0)),
+    "anapestic": _Prices((1.3, 0.2, 0.0, 3.0), (3.6, 1.0, 0.0, 3.0), (0.0, 0.4, 1.2, 4.0)),
     "dactylic": _Prices((0.0, 1.3, 1.8, 4.0), (3.0, 1.0, 0.0, 3.0), (0.1, 0.1, 0.2, 4.0)),
     None: _Prices((0.0, 0.0, 0.3, 2.0), (0.8, 0.0, 0.3, 1.5), (0.0, 0.0, 0.5, 2.0)),
 }

@@ -70,7 +70,7 @@ def guess(word: str) -> Reading:
     ]
     return Reading.of(re.sub(r"(ER\d) R\b", r"\1", " ".join(phones)), "guess")
 
-# %% ../../nbs/verse/phones.ipynb #de0857af
+# %% ../../nbs/verse/phones.ipynb #36dd1390
 _SQUEEZES = [
     (re.compile(pattern), replacement, price)
     for pattern, replacement, price in [
@@ -78,7 +78,7 @@ _SQUEEZES = [
         (r"(\d(?: [A-Z]+\b)+) ER0(?= \w\w\d)", r"\1 R", 0.6),  # wandering
         (r"(\d(?: [A-Z]+\b)+) (?:AH|IH)0(?= [LNR] \w\w\d)", r"\1", 0.6),  # glistening
         (r"(?:IY|UW|OW)0 (?=\w\w[02])", "Y ", 0.2),  # radiant, shadowy
-        (r"((?:EH|IY|IH)1 V) (?:AH|IH)0 (?=[NL])", r"\1 ", 1.2),  # heaven, even
+        (r"((?:EH|IY|IH)1 V) (?:AH|IH)0 (?=[NL])", r"\1 ", 0.9),  # heaven, even
         (r"(\w\w1) (?:AH|IH|ER)0", r"\1", 0.8),  # being, cruel
         (r"(\w\w[12] (?:[LRZ]|K)) (?:AH|IH)0 (?=[NMT]\b)", r"\1 ", 1.8),  # fallen, spirit
     ]

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..memory import collector_paused
-
 from ..errors import TextError
+from ..memory import collector_paused
 from .display import line_html, poem_html
 from .language import foreign_language
 from .lexicon import Lexicon, LexiconLike, as_lexicon

@@ -8,14 +8,15 @@ __all__ = ['ARTICLES', 'weight', 'shape', 'fits', 'strain']
 # %% ../../nbs/verse/stress.ipynb #bf164e9c
 from functools import lru_cache
 
-# %% ../../nbs/verse/stress.ipynb #74be4f3e
+# %% ../../nbs/verse/stress.ipynb #81d06e3c
 ARTICLES = frozenset("a an the".split())
 _LEANING = frozenset("and of to or nor as than but for at from with in is its his my thy your their our".split())
 _LIGHT = frozenset(
     """by on if it he she we they i you ye me him her us them thee thou am are was were be been has have had hath hast
     do does did doth dost shall shalt will wilt would should could can may might must that who whom whose which when
     where while so through till til o o'er tis twas em i'm i'll i'd i've he's she's it's we're we'll we've we'd you're
-    you'll you've you'd they're they'll they've they'd he'll she'll he'd she'd that's there's who's like there""".split()
+    you'll you've you'd they're they'll they've they'd he'll she'll he'd she'd that's there's
+    who's like there""".split()
 )
 _EITHER = frozenset(
     """not no all this these those what why how then now here yet oh ah some such each one more most too up down out

@@ -6,10 +6,10 @@
 __all__ = ['MAX_TEXT_BYTES', 'ENCODINGS', 'SECTION_WORDS', 'NUMBERED_SECTIONS', 'ORDINALS', 'decode_text', 'read_text', 'clean',
            'VerseLine', 'verse_lines']
 
-# %% ../../nbs/verse/text.ipynb #643e6457
+# %% ../../nbs/verse/text.ipynb #80ced9ae
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -54,7 +54,7 @@ def clean(text: str) -> str:
     text = re.sub(r"(?<=\d)(?=[¼-¾⅓-⅞])", " ", _INVISIBLE.sub("", text))
     return unicodedata.normalize("NFKC", text.translate(_LOOKALIKES))
 
-# %% ../../nbs/verse/text.ipynb #06561ffc
+# %% ../../nbs/verse/text.ipynb #a4ae3b57
 SECTION_WORDS = frozenset(
     "verse chorus prechorus bridge intro outro refrain hook interlude instrumental coda stanza canto repeat".split()
 )
@@ -69,16 +69,18 @@ _SECTION = (
     rf"|(?:pre|post)[- ]chorus|repeat (?:the )?(?:chorus|verse|refrain|bridge)|{'|'.join(sorted(SECTION_WORDS))})"
     rf"(?: ?#?{_COUNT})?(?: ?\(?{_TIMES_IN_WORDS}\)?)?"
 )
+_CHORD = r"(?:[A-G][#b♯♭]?(?:maj|min|dim|aug|sus|add|[mM+°]|[#b]?\d){0,5}(?:/[A-G][#b♯♭]?)?|N\.C\.)"
 _HEADING = re.compile(
-    rf"\W*{_SECTION}(?: ?\([^()]*\))?\W*|\[(?![^\]]{{12,}}[,.;!?—]\])[^\[\]]*\]:?|\{{[^{{}}]*\}}|#+ .*|\W*\d{{1,2}}[.)]\W*"
-    rf"|\((?:{_SECTION} ?:[^()]*|(?:\w+ )?solo|spoken|fade(?: out)?)\)|capo:? \d.*|tempo: \d.*",
+    rf"\W*{_SECTION}(?: ?\([^()]*\))?\W*|\[(?![^\]]{{12,}}[,.;!?—]\])[^\[\]]*\]:?|\{{[^{{}}]*\}}|#+"
+    r" .*|\W*\d{1,2}[.)]\W*"
+    rf"|\((?:{_SECTION} ?:[^()]*|(?:\w+ )?solo|spoken|fade(?: out)?)\)|capo:? \d.*|tempo: \d.*|key:"
+    rf" (?-i:(?!Am?$){_CHORD})(?: m[a-z]+or)?",
     re.I,
 )
 _NUMERAL = re.compile(r"(?=[IVXL]{2}|[VX])L?X{0,3}(?:IX|IV|V?I{0,3})\.?")
 _LABEL = re.compile(rf"^(?:{_SECTION} ?:|\d{{1,2}}[.)] (?=\D))", re.I)
 
-# %% ../../nbs/verse/text.ipynb #b4075118
-_CHORD = r"(?:[A-G][#b♯♭]?(?:maj|min|dim|aug|sus|add|[mM+°]|[#b]?\d){0,5}(?:/[A-G][#b♯♭]?)?|N\.C\.)"
+# %% ../../nbs/verse/text.ipynb #01f1e54f
 _CHORD_LINE = re.compile(rf"(?:[(|\- /]*+{_CHORD}(?![^)|\- /,])[),]?)++[|\- /]*")
 _TABLATURE = re.compile(r"[A-Ga-g]? ?\|[-\d|hpb/\\~x ]{6,}")
 _INLINE = re.compile(rf"\[{_CHORD}\]|\((?!A\)|Am\)){_CHORD}\)|[\[<]\d{{1,3}}:\d\d(?:[.:]\d{{1,3}})?[\]>]")
@@ -88,7 +90,7 @@ _ASIDE = re.compile(rf"[(\[](?:{_TIMES_IN_WORDS}|{_SECTION}|repeat[^()\[\]]{{0,2
 # Most lines are plainly verse: no digit or bracket, and a lower-case word that no heading or chord has.
 _PLAIN = re.compile(
     r"(?!(?i:\W*(?:"
-    + "|".join([*sorted(SECTION_WORDS), *ORDINALS, "pre", "post"])
+    + "|".join([*sorted(SECTION_WORDS), *ORDINALS, "pre", "post", "key"])
     + r")))(?=.* [a-z]{3})[^\d()\[\]{}<#|]+"
 )
 
@@ -97,22 +99,23 @@ def _is_chords(line: str) -> bool:
     only_words = set(re.findall(r"\w+", line)) <= {"A", "Am"}
     return not only_words and bool(_CHORD_LINE.fullmatch(line) or _TABLATURE.fullmatch(line))
 
-# %% ../../nbs/verse/text.ipynb #eb8abd80
+# %% ../../nbs/verse/text.ipynb #db03edbc
+# A pattern, and whether two numbers that differ by `more` and stand `apart` lines are in step.
+_NUMBERINGS: list[tuple[str, Callable[[int, int], bool]]] = [
+    (r"(?<=[\s—])\d{0,3}[05]$|^\d{0,3}[05](?=\s+[A-Z])", lambda more, apart: more in (5, 10) and abs(more - apart) < 2),
+    (r"^\d\d?(?=\s+[A-Z])", lambda more, apart: more == 1 and apart > 2),
+]
+
+
 def _without_numbering(lines: list[str]) -> list[str]:
-    """Drop an edition's line numbers (5, 10, 15, in step with the lines) and stanza numbers (1, 2, 3, lines apart)."""
+    """Drop an edition's line numbers (5, 10, 15) and stanza numbers (1, 2, 3), where three or more run in step."""
     filled = [place for place, line in enumerate(lines) if line.strip()]
     numbered = [
         (row, line)
         for row, place in enumerate(filled)
         if (line := lines[place].strip())[0].isdigit() or line[-1].isdigit()
     ]
-    for pattern, in_step in [
-        (
-            r"(?<=[^\d\s]\s)\d{0,3}[05](?=\s*$)|(?<=\s\s|\w[—,;.])\d{0,3}[05](?=\s*$)|^\s*\d{0,3}[05](?=\s+[A-Z])",
-            lambda more, apart: 0 < more <= 10 and abs(more - apart) <= 1,
-        ),
-        (r"^\s*\d\d?(?=\s+[A-Z])", lambda more, apart: more == 1 and apart > 2),
-    ]:
+    for pattern, in_step in _NUMBERINGS:
         found = [(row, match) for row, line in numbered if (match := re.search(pattern, line))]
         steps = [(a, b) for a, b in pairwise(found) if in_step(int(b[1][0]) - int(a[1][0]), b[0] - a[0])]
         for row, match in {end for step in steps for end in step} if len(steps) > 1 else ():

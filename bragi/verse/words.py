@@ -68,7 +68,7 @@ def say_number(text: str) -> str:
         return _cardinal(text[:-1]) + " kay"
     return _cardinal(text, "year" if re.fullmatch(r"(1[1-9]|20)\d\d", text) else "cardinal")
 
-# %% ../../nbs/verse/words.ipynb #0e321621
+# %% ../../nbs/verse/words.ipynb #d73eea12
 _AMOUNT = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
 _LETTERS = r"[^\W\d_]+"
 _TOKEN = re.compile(
@@ -78,7 +78,7 @@ _TOKEN = re.compile(
     rf"|[1-7][/⁄][2348](?![\d/])|'?{_AMOUNT}(?:(?:st|nd|rd|th|'?s|k)\b)?)"
     r"|(?P<letters>(?<![\w'.])(?:[a-z]\.){1,8}[a-z]\b(?!')\.?)"
     r"|(?P<short>\b(?:no\.(?= ?\d)|(?:st|ave|rd|blvd|prof|capt|sgt|lt|ft|dept|lbs?|oz)\.|w/o\b|w/))"
-    rf"|(?P<word>'?{_LETTERS}(?:['-]{_LETTERS}| ?' ?(?:s|d|ll|re|ve|m)\b(?!'))*'?)"
+    rf"|(?P<word>(?:th?' (?=[aeiouh])|')?{_LETTERS}(?:['-]{_LETTERS}| ?' ?(?:s|d|ll|re|ve|m)\b(?!'))*'?)"
     r"|(?P<symbol>[&@]|(?<![+=])[+=](?![+=>)(])|(?:(?<=\d)|(?<=\d ))[%°¢$€£]|#(?=\d))",
     re.I,
 )

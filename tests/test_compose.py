@@ -1,0 +1,268 @@
+"""`compose`: forms, drafts, seeds, traces, and what can go wrong around it."""
+
+import copy
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from conftest import tiny_llama
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from bragi import BragiError, Form, MetricGenerator, Poem, scan
+from bragi.__main__ import main
+from bragi.decoding.compiled import CompiledStepper
+from bragi.decoding.stepper import Stepper
+from bragi.decoding.trace import Trace
+from bragi.decoding.twin import _PLAIN_ATTENTION, can_share_prompt
+from bragi.logit_warpers import SyllableRestrictionWarper
+from bragi.plots import plot_ancestry, plot_budget, plot_masked, plot_masked_mass
+from bragi.verse.form import NAMED_FORMS
+
+
+@pytest.mark.parametrize("particles", [1, 16])
+@pytest.mark.parametrize("name", NAMED_FORMS)
+def test_every_named_form(llama, name, particles):
+    for poem in llama.compose("rain", name, n=2, particles=particles, trace=True):
+        assert Form.named(name).check(poem.text).ok and poem.text[-1] in ".!?" and poem.trace.text == poem.text
+
+
+def test_a_seed_repeats_and_leaves_the_global_generators_alone(llama):
+    def states():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before = states()
+    first, again, other = (llama.compose("rain", "haiku", seed=seed)[0] for seed in (1, 1, 2))
+    assert first == again and first.text != other.text and states() == before
+    assert llama.compose("rain", "haiku", seed=1, trace=True)[0].text == first.text
+
+
+def test_poems_differ_come_best_first_and_do_not_depend_on_the_batch(llama):
+    poems, batched = (llama.compose("rain", [4, 4], n=7, particles=4, batch_size=size) for size in (None, 8))
+    assert len({poem.lines[0] for poem in poems}) == 7
+    assert [poem.score for poem in poems] == sorted((poem.score for poem in poems), reverse=True)
+    assert [poem.text for poem in poems] == [poem.text for poem in batched]
+
+
+def test_particles_find_likelier_poems(llama):
+    few, many = (
+        np.mean([poem.score for poem in llama.compose("rain", [6, 6], n=8, particles=size)]) for size in (1, 16)
+    )
+    assert many > few
+
+
+def test_working_on_a_draft(merging):
+    kept = "I didn’t see the café light;"
+    demands = {
+        "keep": {3: kept},
+        "end_words": {2: "Zoë"},
+        "require": ["Marvin", "snorfle"],
+        "forbid": ["night", "bright"],
+    }
+    form = Form([8, 6, 8, 6], rhyme="A-A-")
+    for poem in merging.compose("a party", form, n=12, particles=2, **demands):
+        words = {word.key for line in scan(poem.text).lines for word in line.words}
+        assert poem.lines[2] == kept and scan(poem.text).lines[1].words[-1].text == "Zoë"
+        assert {"marvin", "snorfle"} <= words and not {"night", "bright"} & words and form.check(poem.text).ok
+
+
+def test_a_kept_refrain_comes_back(llama):
+    (poem,) = llama.compose("rain", "triolet", keep={4: "The rain is falling on the roof,"}, particles=2)
+    assert [poem.lines[line].rstrip(",.!?;:") for line in (0, 3, 6)] == ["The rain is falling on the roof"] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": {2: "too short"}}, "Line 2 cannot be kept: it counts 2"),
+        ({"keep": {1: "Garden garden garden garden garden"}}, "Line 1 cannot be kept: 'Garden' is stressed"),
+        ({"keep": {3: "so"}}, "line number in keep"),
+        ({"end_words": {1: "sky", 2: "sea"}}, "Line 2: 'sea' does not rhyme"),
+        ({"end_words": {2: "month"}}, "Line 1 cannot be filled: too few words .* 'month'"),
+        ({"end_words": {1: "garden"}}, "Line 1 cannot be filled: .* end on 'garden'"),
+        ({"require": "dog", "forbid": "dog"}, "both require and forbid"),
+        ({"require": "New York"}, "single words"),
+        ({"require": "banana", "form": [2, 2]}, "No line has room for the required word 'banana'"),
+        ({"topic": " "}, "topic is empty"),
+        ({"form": None}, "needs a form"),
+        ({"particles": 0}, "particles"),
+        ({"n": 1.5}, "n must be"),
+        ({"temperature": -1}, "temperature"),
+        ({"num_beams": 4}, "no option 'num_beams'"),
+    ],
+)
+def test_impossible_demands_are_refused_before_decoding(llama, options, message):
+    with (
+        llama.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran")),
+        pytest.raises(BragiError, match=message),
+    ):
+        llama.compose(**{"topic": "rain", "form": "heroic couplet"} | options)
+
+
+def test_poems_and_traces_come_back_from_files(llama, tmp_path):
+    g = MetricGenerator(llama.model, llama.tokenizer, lexicon={"fire": 1})
+    (poem,) = g.compose("Zoë", Form([2, 3, 2], refrains={3: 1}), keep={1: "the fire"}, seed=4, particles=3, trace=True)
+    poem.save(tmp_path / "poem.json")
+    poem.trace.save(tmp_path / "trace.json")
+    loaded = Poem.load(tmp_path / "poem.json")
+    assert loaded == poem and Trace.load(tmp_path / "trace.json") == poem.trace
+    assert g.compose(loaded.topic, loaded.form, seed=loaded.seed, **loaded.settings)[0].text == poem.text
+    for text in (poem.to_json()[:-9], poem.to_json().replace('"syllables"', '"x"'), "[]"):
+        with pytest.raises(BragiError, match="damaged|not a bragi poem"):
+            Poem.from_json(text)
+
+
+@pytest.mark.parametrize("way", ["particles", "beams"])
+def test_a_trace_and_its_plots_match_a_recount(llama, way):
+    form, prompt = Form([5, 0, 4, 5], rhyme="A-A"), "A poem:\n"
+    if way == "beams":
+        poem = llama(prompt, form=form, num_beams=4, trace=True)
+    else:
+        (poem,) = llama.compose(prompt=prompt, form=Form([4, 0, 4, 3]), trace=True, allow_dangling=True)
+    start = llama.tokenizer.encode(prompt)
+    ids = torch.tensor([start + [step.token_id for step in poem.trace.steps]])
+    warper = SyllableRestrictionWarper(llama.tokenizer, poem.form, len(start), allow_dangling=way != "beams")
+    with torch.no_grad():
+        logits = llama.model(ids).logits[0, len(start) - 1 : -1]
+    banned = torch.cat([warper(ids[:, : len(start) + step], row[None]).isinf() for step, row in enumerate(logits)])
+    assert plot_masked(poem.trace).lines[0].get_ydata().tolist() == banned.sum(1).tolist()
+    assert plot_masked_mass(poem.trace).lines[0].get_ydata() == pytest.approx(
+        (logits.softmax(-1) * banned).sum(1), abs=1e-4
+    )
+    budgets = plot_budget(poem.trace).lines[0].get_ydata()
+    for place, step in enumerate(poem.trace.steps):
+        assert step.wanted[0].probability == pytest.approx(logits[place].softmax(-1).max().item(), abs=1e-4)
+        assert [bool(each.reason) for each in step.wanted] == banned[place, logits[place].topk(5).indices].tolist()
+        if step.token[:1] in tuple(" \n,.!?;:"):  # between words, the parser can count what is written
+            line = "".join(each.token for each in poem.trace.steps[:place]).split("\n")[-1]
+            assert budgets[place] == poem.form.counts[step.line - 1] - sum(scan(line).syllables)
+    if way == "particles":
+        generations = poem.trace.generations
+        assert all(after.parents[after.chosen] == before.chosen for before, after in zip(generations, generations[1:]))
+        assert generations[3].ess == pytest.approx(1 / sum(weight**2 for weight in generations[3].weights))
+        assert len(plot_ancestry(poem.trace).lines[0].get_ydata()) == len(poem.trace)
+
+
+def test_a_trace_records_an_overridden_ban(llama):
+    assert llama("so", form=[2], min_new_tokens=40, trace=True).trace.steps[-1].overrode
+
+
+def small_model(family, **more):
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "vocab_size": 64,
+    }
+    grouped = (
+        {} if family in ("gpt2", "gpt_neox", "opt", "bloom", "mamba") else {"num_key_value_heads": 2, "head_dim": 8}
+    )
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
+    sizes = {name: size for name, size in sizes.items() if (name, family) != ("intermediate_size", "mamba")}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | grouped | ids | more)).eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "kind"),
+    [
+        *((family, {"sliding_window": None} if family == "mistral" else {}, Stepper) for family in _PLAIN_ATTENTION),
+        ("mistral", {"sliding_window": 4}, Stepper),
+        ("gemma2", {"sliding_window": 4}, Stepper),
+        ("bloom", {}, Stepper),
+        ("mamba", {}, Stepper),
+        ("llama", {"hidden_size": 512, "intermediate_size": 512, "initializer_range": 0.02}, Stepper),
+        ("llama", {}, lambda *given: CompiledStepper(*given, backend="aot_eager")),
+    ],
+)
+@torch.no_grad()
+def test_stepping_gives_the_logits_of_a_full_pass(family, more, kind):
+    model, draw = small_model(family, **more), random.Random(0)
+    assert can_share_prompt(model) == (family in _PLAIN_ATTENTION)
+    stepper = kind(model, [3, 4, 5], 2)
+    for _ in range(2):
+        rows = [[3, 4, 5]] * len(stepper.start(5))
+        for size in (5, 5, 3, 4, 4, 1):
+            sources, tokens = draw.choices(range(len(rows)), k=size), draw.choices(range(3, 64), k=size)
+            rows = [[*rows[source], token] for source, token in zip(sources, tokens)]
+            torch.testing.assert_close(
+                stepper.step(sources, tokens), model(torch.tensor(rows)).logits[:, -1], atol=2e-4, rtol=0
+            )
+
+
+def test_an_interrupt_leaves_the_generator_whole(llama):
+    def interrupt(search):
+        if search.progress().max() > 5:
+            raise KeyboardInterrupt
+
+    before = llama.compose("rain", "haiku")
+    with pytest.raises(KeyboardInterrupt):
+        llama.compose("rain", "haiku", on_step=interrupt)
+    assert llama.compose("rain", "haiku") == before
+
+
+def test_two_threads_share_a_generator(llama):
+    def write(topic):
+        return llama.compose(topic, "limerick", particles=4)[0].text, llama(topic, form="haiku", num_beams=2)
+
+    topics = ["rain", "a Snorfle in the snow"] * 2
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(write, topics)) == list(map(write, topics))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(llama, dtype):
+    g, form = MetricGenerator(copy.deepcopy(llama.model).to(dtype), llama.tokenizer), Form.named("couplet")
+    assert (
+        form.check(g.compose("rain", form, trace=True)[0].text).ok and form.check(g("so", form=form, do_sample=True)).ok
+    )
+
+
+def test_nan_logits_raise(llama):
+    g = MetricGenerator(tiny_llama(llama.tokenizer), llama.tokenizer)
+    g.model.lm_head.weight.data.fill_(torch.nan)
+    for write in (lambda: g.compose("rain", [3]), lambda: g("so", form=[3], do_sample=True)):
+        with pytest.raises(BragiError, match="NaN"):
+            write()
+
+
+def test_running_out_of_context_raises(llama):
+    g = MetricGenerator(tiny_llama(llama.tokenizer, max_position_embeddings=24), llama.tokenizer)
+    for write in (
+        lambda: g.compose(prompt="so", form=[30], words=["time"]),
+        lambda: g("so", form=[30], words=["time"]),
+    ):
+        with pytest.raises(BragiError, match="context window ran out"):
+            write()
+
+
+def test_pickled_weights_are_not_loaded(llama, tmp_path):
+    llama.model.config.save_pretrained(tmp_path)
+    llama.tokenizer.save_pretrained(tmp_path)
+    torch.save(llama.model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(BragiError, match="safetensors"):
+        MetricGenerator.from_pretrained(tmp_path)
+
+
+def test_a_device_map_with_offloading(llama, llama_folder, tmp_path):
+    places = {"model": "cpu", "lm_head": "disk"}
+    g = MetricGenerator.from_pretrained(llama_folder, device_map=places, offload_folder=tmp_path)
+    assert g.compose("rain", "haiku")[0].text == llama.compose("rain", "haiku")[0].text
+
+
+def test_settings_and_the_command_line(llama_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "settings.ini").write_text(f"[bragi]\nmodel = {llama_folder}\nparticles = 3\nseed = 7")
+    (poem,) = MetricGenerator.from_pretrained().compose("rain", [2])
+    assert (poem.seed, poem.settings["particles"]) == (7, 3)
+    (tmp_path / "song.txt").write_text("[Verse]\nthe garden gate\n\nis late", encoding="utf-16")
+    main(["rain", "--like", "song.txt", "--rhyme"])
+    assert [line[-3:] for line in capsys.readouterr().out.splitlines()] == ["(4)", "", "(2)"]
+    for text, message in [
+        ("[bragi]\nparticles", "settings.ini cannot be read"),
+        ("[bragi]\nsed = 1", "no such setting"),
+    ]:
+        (tmp_path / "settings.ini").write_text(text)
+        with pytest.raises(SystemExit, match=message):
+            main(["rain"])

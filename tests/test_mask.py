@@ -1,0 +1,172 @@
+"""The mask against a brute-force oracle, and against hostile logits."""
+
+import re
+from functools import cache
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from bragi import BragiError, Form, Lexicon, scan
+from bragi.logit_warpers import SyllableRestrictionWarper
+from bragi.verse.form import NAMED_FORMS
+from bragi.verse.vocabulary import DANGLING
+
+TOY = ["the", "moon", "moonlit", "don't", "banana"]
+
+
+@cache
+def toy_lines(count):
+    """Every line of `count` syllables in the toy words, by trying them all and asking the parser."""
+    spellings = [spelling for word in TOY for spelling in (word, word.capitalize())]
+    lines = []
+    for words in (words for size in range(1, count + 1) for words in product(spellings, repeat=size)):
+        if scan(" ".join(words)).syllables == [count] and words[-1].lower() != "the":
+            for marks in product(["", "."], repeat=len(words) - 1):
+                lines.append(" ".join(word + mark for word, mark in zip(words, [*marks, ""])))
+    return [lead + line for line in lines for lead in ("", " ")]
+
+
+def oracle(tokenizer, budget, written):
+    """The tokens that can follow `written` in some poem, as the tokenizer writes it."""
+    text = tokenizer.decode(written)
+    place = text.count("\n")
+    start = next(
+        length for length in range(len(written) + 1) if tokenizer.decode(written[:length]).count("\n") == place
+    )
+    ends = [".<|endoftext|>"] if place == len(budget) - 1 else ["\n", ".\n"]
+    sofar = written[start:]
+    return {
+        line[len(sofar)] for line in spelled_lines(tokenizer, budget[place], tuple(ends)) if line[: len(sofar)] == sofar
+    }
+
+
+@cache
+def spelled_lines(tokenizer, count, ends):
+    return tokenizer([line + end for line in toy_lines(count) for end in ends]).input_ids
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.randoms(use_true_random=False))
+@settings(max_examples=40)
+def test_the_mask_equals_the_oracle(gpt2_tokenizer, budget, random):
+    warper = SyllableRestrictionWarper(gpt2_tokenizer, budget, 0, words=TOY, free_tokens=["."])
+    written = []
+    while gpt2_tokenizer.eos_token_id not in written:
+        scores = warper(torch.tensor([written], dtype=torch.long), torch.zeros(1, len(gpt2_tokenizer)))
+        allowed = scores[0].isfinite().nonzero()[:, 0].tolist()
+        assert set(allowed) == oracle(gpt2_tokenizer, budget, written)
+        written.append(random.choice(allowed))
+
+
+def hostile_poems(tokenizer, form, seed, rows=4, **options):
+    """Decode under logits that are random, huge, banned or NaN, and return the texts."""
+    warper, random = SyllableRestrictionWarper(tokenizer, form, 0, **options), torch.Generator().manual_seed(seed)
+    ids, width, end = torch.zeros(rows, 0, dtype=torch.long), len(tokenizer) + 5, tokenizer.eos_token_id
+    taste = torch.randn(rows, width, generator=random) * 3
+    while not (ids == end).any(1).all():
+        assert ids.shape[1] < warper.max_new_tokens
+        scores = taste + torch.randn(rows, width, generator=random)
+        for value, share in [(-torch.inf, 0.5), (torch.finfo().min, 0.3), (torch.nan, 0.01), (torch.inf, 0.001)]:
+            scores[0][torch.rand(width, generator=random) < share] = value
+        scores[1] = -torch.inf if ids.shape[1] % 3 == 0 else scores[1]
+        before = scores.clone()
+        masked = warper(ids, scores)
+        torch.testing.assert_close(scores, before, equal_nan=True)
+        ids = torch.cat([ids, torch.multinomial((masked / 0.5).softmax(-1), 1, generator=random)], 1)
+    texts = [tokenizer.decode(row[: row.index(end)], clean_up_tokenization_spaces=False) for row in ids.tolist()]
+    return [text.strip() for text in texts]
+
+
+@st.composite
+def forms(draw):
+    counts = draw(st.lists(st.integers(1, 9), min_size=1, max_size=5))
+    stress = draw(st.none() | st.tuples(*(st.text("01x", min_size=count, max_size=count) for count in counts)))
+    rhyme = draw(st.none() | st.text("AB-", min_size=len(counts), max_size=len(counts)))
+    budget = [entry for count in counts for entry in ([0, count] if draw(st.booleans()) else [count])]
+    return Form(budget[budget[0] == 0 :], stress, rhyme, slant=draw(st.booleans()))
+
+
+@pytest.mark.parametrize("name", ["sentencepiece_tokenizer", "merging_tokenizer"])
+@given(
+    form=forms(), seed=st.integers(0, 2**31), require=st.lists(st.sampled_from(["Marvin", "sky", "Zoë"]), max_size=2)
+)
+@settings(max_examples=50)
+def test_hostile_logits_always_finish_exactly(request, name, form, seed, require):
+    try:
+        texts = hostile_poems(request.getfixturevalue(name), form, seed, require=require)
+    except BragiError as error:
+        assume("cannot be filled" not in str(error) and "has room" not in str(error))
+        raise
+    for text in texts:
+        assert form.check(text).ok, text
+        assert text[-1] in ".!?" and all(word.lower() in text.lower() for word in require)
+        assert not {line.words[-1].key for line in scan(text).lines} & DANGLING
+
+
+@pytest.mark.parametrize("name", NAMED_FORMS)
+@given(seed=st.integers(0, 2**31), slant=st.booleans())
+@settings(max_examples=3)
+def test_named_forms_survive_hostile_logits(merging_tokenizer, name, seed, slant):
+    form = Form.named(name, slant)
+    for text in hostile_poems(merging_tokenizer, form, seed):
+        assert form.check(text).ok, text
+
+
+@given(
+    st.sets(
+        st.sampled_from("a the cat hat sat night knight light delight ago slow garden pardon chorus final".split()),
+        min_size=2,
+    ),
+    forms(),
+)
+def test_a_tiny_vocabulary_is_refused_or_has_no_dead_end(merging_tokenizer, words, form):
+    try:
+        texts = hostile_poems(merging_tokenizer, form, 0, words=sorted(words))
+    except BragiError as error:
+        assert re.match(r"Line \d cannot be filled", str(error))
+        return
+    for text in texts:
+        assert form.check(text).ok and set(re.findall(r"\w+", text.lower())) <= words, text
+
+
+def can_write(tokenizer, text, form, **options):
+    warper = SyllableRestrictionWarper(tokenizer, form, 0, **options)
+    ids = torch.tensor([[*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]])
+    scores = torch.zeros(1, len(tokenizer))
+    return all(warper(ids[:, :place], scores)[0, ids[0, place]].isfinite() for place in range(ids.shape[1]))
+
+
+@pytest.mark.parametrize("name", ["gpt2_tokenizer", "sentencepiece_tokenizer", "merging_tokenizer"])
+@pytest.mark.parametrize(
+    ("text", "budget", "options", "allowed"),
+    [
+        ("I don't know,\nthe dog's moonlit bowl.\n\nWe wait!", [3, 5, 0, 2], {}, True),
+        ("sing ing.", [2], {}, False),
+        ("sing hmm.", [2], {}, False),
+        ("it is US.", [3], {}, False),
+        ("Chorus\nsing.", [2, 1], {}, False),
+        ("Final chorus\nsing.", [4, 1], {}, False),
+        ("I love the\nsea.", [3, 1], {}, False),
+        ("I love the\nsea.", [3, 1], {"allow_dangling": True}, True),
+        ("the sea", [2], {}, False),
+        ("the sea", [2], {"end_sentence": False}, True),
+        ("the sea", [2], {"free_tokens": [","]}, True),
+        ("the sea!", [2], {"free_tokens": ["."]}, False),
+        ("dear Snorfle.", [3], {}, False),
+        ("dear Snorfle.", [3], {"context": "A song for Snorfle"}, True),
+        ("Moonlit sea.", [3], {"forbid": ["moonlit"]}, False),
+        ("the fire.", [2], {"lexicon": {"fire": 1}}, True),
+        ("big dog.", [6], {"lexicon": Lexicon(cost=len)}, True),
+        ("zib zob.", [3], {"lexicon": Lexicon(dictionary={"zib": 1, "zob": 2})}, True),
+    ],
+)
+def test_what_can_be_written(request, name, text, budget, options, allowed):
+    assert can_write(request.getfixturevalue(name), text, budget, **options) == allowed
+
+
+def test_the_largest_form_is_accepted(merging_tokenizer):
+    form = Form([64] * 500, stress=["01" * 32] * 500, rhyme=[f"A{line // 2}" for line in range(500)])
+    warper = SyllableRestrictionWarper(merging_tokenizer, form, 0)
+    assert warper(torch.zeros(1, 0, dtype=torch.long), torch.zeros(1, len(merging_tokenizer))).isfinite().any()
