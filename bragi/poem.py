@@ -17,7 +17,7 @@ from .verse.display import line_html, poem_html
 from .verse.form import Form
 from .verse.scansion import scan
 
-# %% ../nbs/poem.ipynb #a1741cf8
+# %% ../nbs/poem.ipynb #d2363ef3
 @dataclass(frozen=True, repr=False)
 class Poem:
     """A poem that fits `form`. `score` is the search's log-probability a syllable: higher is better."""
@@ -43,6 +43,9 @@ class Poem:
 
     def __repr__(self) -> str:
         return f"Poem({self.text!r})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.text)
 
     def _repr_html_(self) -> str:
         read, rows = scan(self.text, lexicon=self.overrides), []

@@ -21,7 +21,7 @@ def test_the_studios_code_repeats_its_run(llama_folder):
     studio.write.click()
     studio.wait()
     exec(studio.request().code(str(llama_folder)), names := {})
-    assert names["poem"].text == studio.poems[0].text and names["poem"].form.counts[0] == 6
+    assert names["poem"].text == studio.poems[0].text and names["poem"].form.counts[0] == 4
 
 
 def test_text_stays_text_in_plots_and_tables(llama):
@@ -63,7 +63,7 @@ def test_paste_write_explore_and_rewrite(page):
     first = lines.all_inner_texts()
 
     summary, cursor = page.get_by_text("syllables left"), page.locator(".widget-gridbox > .widget-box")
-    expect(summary).to_contain_text("Line 1 · 7 syllables left")
+    expect(summary).to_contain_text("Line 1 · 5 syllables left")
     start = cursor.bounding_box()["x"]
     page.locator(".noUi-handle").press("End")
     expect(summary).to_contain_text("Line 2 · 0 syllables left")

@@ -47,7 +47,8 @@ def test_what_is_not_sung_has_no_line(noise):
     'tis so=2|'twas=1|y'all=1|ain't=1|shouldn't've=3|James's=2|the dogs' day=3|heeeey=1|yeaaaah=1|sooo good=2|ahhhh=1
     pleeease=1|babyyyy=2|ohh=1|whoaaa=1|shhh=1|mmm=1|mm-hmm=2|la-la-la=3|twenty-one=3|mother-in-law=4|wait--no=2
     wait–no=2|wait…no=2|yes/no=2|ＳＩＮＧ it=2|“sing” ‘it’=2|_sing_ *it*=2|résumé=3|fiancée=3|Zoë=2
-    colours=2|our house=2
+    World War II=3|Henry VIII=4|call 911=4|555-0199=7|-5 degrees=5|6ft tall=3|Feb. 14th=6|crème brûlée=3|sing it *2=2
+    <i>sing</i> it<br>=2|colours=2|our house=2
     unloved=2|moonbeams=2|doers=2|walketh=2|don´t=1|I❤️you=2|itâ€™s me=2|you &amp; me=3|B-I-N-G-O=5|the 4x4=4""".replace(
         "\n    ", "|"
     ).split("|"),

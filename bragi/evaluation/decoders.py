@@ -29,7 +29,7 @@ from ..verse.form import Form
 from ..verse.vocabulary import DANGLING
 from ..verse_parsers import token_syllable_scores
 
-# %% ../../nbs/evaluation/decoders.ipynb #13d214f9
+# %% ../../nbs/evaluation/decoders.ipynb #f837c343
 Decoder = Callable[[MetricGenerator, str, Form, int], str]
 SAMPLING: dict[str, Any] = {
     "do_sample": True,
@@ -74,7 +74,7 @@ def sample(
     return [(match[0] if (match := enough.match(text)) else text).strip() for text in texts]
 
 
-def rejection(g: MetricGenerator, topic: str, form: Form, seed: int, samples: int = 16) -> str:
+def rejection(g: MetricGenerator, topic: str, form: Form, seed: int, samples: int = 8) -> str:
     def distance(text: str) -> tuple[bool, int]:
         measures = form_measures(text, form)
         return not measures["on_form"], sum(map(abs, measures["deviations"]))

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Example', 'Problem', 'Corpus', 'load_corpus']
 
-# %% ../../nbs/training/corpus.ipynb #16996ef7
+# %% ../../nbs/training/corpus.ipynb #257dc63f
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Corpus:
         counts = len(self.train), len(self.validation), self.duplicates, len(self.problems)
         return "Corpus({:,} stanzas to train on, {:,} to validate, {:,} duplicates, {:,} problems)".format(*counts)
 
-# %% ../../nbs/training/corpus.ipynb #283b55ce
+# %% ../../nbs/training/corpus.ipynb #adc79c77
 def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
     """The poems in a file with their places, and an error in place of one that cannot be read."""
     try:
@@ -70,7 +71,7 @@ def _file_rows(path: Path) -> Iterator[tuple[str, Any]]:
             return
         if path.suffix.lower() not in (".jsonl", ".ndjson"):
             raise BragiError("it is not a .txt or .jsonl file.")
-        lines = decode_text(path).split("\n")
+        lines = re.split(r"\r\n?|\n", decode_text(path))  # not splitlines: JSON text may hold U+2028
     except (BragiError, OSError) as error:
         yield str(path), error
         return

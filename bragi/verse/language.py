@@ -11,7 +11,7 @@ from math import log10
 
 from .words import Word
 
-# %% ../../nbs/verse/language.ipynb #24ef887f
+# %% ../../nbs/verse/language.ipynb #120989ec
 _LANGUAGES = {
     "es": "Spanish", "fr": "French", "de": "German", "it": "Italian", "pt": "Portuguese", "nl": "Dutch",
     "sv": "Swedish", "pl": "Polish", "tr": "Turkish", "fi": "Finnish", "id": "Indonesian", "ro": "Romanian",
@@ -41,5 +41,7 @@ def foreign_language(words: Sequence[Word]) -> str | None:
         return None
     gains = {name: [a - b for a, b in zip(commonness(code), english)] for code, name in _LANGUAGES.items()}
     name = max(gains, key=lambda name: sum(gains[name]))
-    clear = sum(gains[name]) > 1.3 * len(distinct) and sum(gain > 0.7 for gain in gains[name]) >= 0.6 * len(distinct)
+    clear = sum(gains[name]) > max(1.3 * len(distinct), 4.2) and sum(gain > 0.7 for gain in gains[name]) >= 0.6 * len(
+        distinct
+    )
     return name if clear else None

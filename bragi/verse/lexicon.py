@@ -20,7 +20,7 @@ from .inflection import inflected, respelled
 from .phones import CONSONANTS, VOWELS, Reading, guess
 from .text import clean
 
-# %% ../../nbs/verse/lexicon.ipynb #e3b9a734
+# %% ../../nbs/verse/lexicon.ipynb #f9ad118a
 _PLAIN = """
 our AW1 R; ours AW1 R Z; ourselves AA0 R S EH1 L V Z; every EH1 V R IY0; aren't AA1 R N T; weren't W ER1 N T;
 different D IH1 F R AH0 N T; difference D IH1 F R AH0 N S; favorite F EY1 V R IH0 T; favorites F EY1 V R IH0 T S;
@@ -35,7 +35,7 @@ ok OW2 K EY1; mr M IH1 S T ER0; mrs M IH1 S IH0 Z; ms M IH1 Z; dr D AA1 K T ER0;
 sr S IY1 N Y ER0; mt M AW1 N T; vs V ER1 S AH0 S; etc EH0 T S EH1 T ER0 AH0; whoa W OW1; woah W OW1; ooh UW1;
 aged EY1 JH D; blessed B L EH1 S T; learned L ER1 N D; am AE1 M; us AH1 S; id IH1 D; toward T AO1 R D;
 doer D UW1 ER0; doers D UW1 ER0 Z; seest S IY1 AH0 S T; sae S EY1; hae HH EY1; frae F R EY1; nae N EY1; gae G EY1;
-amain AH0 M EY1 N"""
+d'you D Y UW1; d'ye D Y IY1; amain AH0 M EY1 N"""
 
 
 @cache

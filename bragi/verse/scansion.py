@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Line', 'read_lines', 'with_breaks', 'Scansion', 'scan']
 
-# %% ../../nbs/verse/scansion.ipynb #2012666d
+# %% ../../nbs/verse/scansion.ipynb #5f86a126
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import TextError
 from ..memory import collector_paused
@@ -70,7 +70,7 @@ def with_breaks(counts: Sequence[int], lines: Sequence[Line]) -> list[int]:
         budget += [0, count] if place and line.stanza != lines[place - 1].stanza else [count]
     return budget
 
-# %% ../../nbs/verse/scansion.ipynb #a4f4c37a
+# %% ../../nbs/verse/scansion.ipynb #1f8d54a2
 @dataclass(frozen=True, repr=False)
 class Scansion:
     """What `scan` finds. Each list has one entry for each line of verse."""
@@ -150,6 +150,12 @@ class Scansion:
 
     def __repr__(self) -> str:
         return f"Scansion(syllables={self.syllables}, rhyme={''.join(self.rhyme)!r}, meter={self.meter!r})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        rows = list(zip(self.lines[:500], self.syllables, self.rhyme, self.stress))
+        width = max((len(line.text) for line, *_ in rows), default=0)
+        table = [f"{line.text:{width}}  {count:2}  {label}  {beats}" for line, count, label, beats in rows]
+        printer.text("\n".join([*table, self.meter or "no steady metre"]))
 
     def _repr_html_(self) -> str:
         rows = [

@@ -38,7 +38,7 @@ def read_text(path: str | Path) -> str:
         raise TextError(f"{path} is over the limit of 10 MB. Split it into smaller files.")
     return decode_text(path)
 
-# %% ../../nbs/verse/text.ipynb #fd8be906
+# %% ../../nbs/verse/text.ipynb #02da8bad
 _LOOKALIKES = str.maketrans({"´": "'", "`": "'", "ʼ": "'", "′": "'", "‐": "-", "‑": "-", "™": "", "℠": ""})
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufe00-\ufe0f\ufeff\ud800-\udfff]")
 
@@ -51,10 +51,11 @@ def clean(text: str) -> str:
         raise TextError("The text is over the limit of 10 MB. Scan it in parts.")
     if not text.isascii() or "&" in text:
         text = ftfy.fix_text(text, unescape_html=True)
+    text = re.sub(r"<br ?/?>(?:\r?\n)?", "\n", text)
     text = re.sub(r"(?<=\d)(?=[¼-¾⅓-⅞])", " ", _INVISIBLE.sub("", text))
     return unicodedata.normalize("NFKC", text.translate(_LOOKALIKES))
 
-# %% ../../nbs/verse/text.ipynb #a4ae3b57
+# %% ../../nbs/verse/text.ipynb #4a39ea1f
 SECTION_WORDS = frozenset(
     "verse chorus prechorus bridge intro outro refrain hook interlude instrumental coda stanza canto repeat".split()
 )
@@ -62,7 +63,7 @@ NUMBERED_SECTIONS = ("verse", "chorus", "refrain")
 ORDINALS = ("first", "second", "third", "fourth", "last", "final")
 
 _COUNT = r"(?:\d{1,4}|[ivx]{1,6}|one|two|three|four|five|six|seven|eight|nine|ten|[a-d])"
-_TIMES = r"(?:[x×] ?\d{1,2}|\d{1,2} ?[x×])"
+_TIMES = r"(?:[x×*] ?\d{1,2}|\d{1,2} ?[x×])"
 _TIMES_IN_WORDS = rf"(?:{_TIMES}|twice|(?:\d\d?|two|three|four) times)"
 _SECTION = (
     rf"(?:(?:{'|'.join(ORDINALS)}|\d(?:st|nd|rd|th)) (?:{'|'.join(NUMBERED_SECTIONS)})"

@@ -17,7 +17,7 @@ from ..errors import TextError
 from .lexicon import DEFAULT_LEXICON, Lexicon, fold
 from .phones import Reading
 
-# %% ../../nbs/verse/words.ipynb #b8a4897d
+# %% ../../nbs/verse/words.ipynb #54db63a2
 _MONEY = {"$": ("dollar", "cent"), "£": ("pound", "pence"), "€": ("euro", "cent"), "¥": ("yen", "")}
 _SYMBOLS = {
     "&": "and",
@@ -56,6 +56,8 @@ def say_number(text: str) -> str:
             return _counted(amount, unit)
         parts = zip((part.lstrip("0") for part in amount.split(".")), (unit, small))
         return " ".join(_counted(part, name) for part, name in parts if part) or _counted("0", unit)
+    if re.fullmatch(r"911|\d{3}-\d{4}", text):  # telephone numbers
+        return " ".join(_cardinal(digit) if digit != "0" else "oh" for digit in text.replace("-", ""))
     if match := re.fullmatch(r"(\d+):(\d\d)", text):
         return f"{_cardinal(str(int(match[1])))} " + ("o'clock" if match[2] == "00" else _cardinal(match[2]))
     if match := re.fullmatch(r"([1-7])[/⁄]([2348])", text):
@@ -68,23 +70,29 @@ def say_number(text: str) -> str:
         return _cardinal(text[:-1]) + " kay"
     return _cardinal(text, "year" if re.fullmatch(r"(1[1-9]|20)\d\d", text) else "cardinal")
 
-# %% ../../nbs/verse/words.ipynb #d73eea12
+# %% ../../nbs/verse/words.ipynb #5af3da03
 _AMOUNT = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
 _LETTERS = r"[^\W\d_]+"
 _TOKEN = re.compile(
-    r"(?P<hours>(?:(?<=\d)|(?<=\d ))[ap]m\b)"
+    r"(?P<tag></?(?:[biup]|em|strong|span|div|font)(?: \w+=[^<>]{1,200})?>)"  # left-over HTML is not said
+    r"|(?P<hours>(?:(?<=\d)|(?<=\d ))[ap]m\b)"
+    r"|(?P<unit>(?:(?<=\d)|(?<=\d ))(?:ft|lbs?|oz|km|kg|mph)\b|\b(?:jan|feb|aug|sept?|oct|nov|dec)\b(?=\.? \d))"
+    r"|(?P<roman>(?<=[a-z] )(?-i:(?=[IVX]{2})X{0,3}(?:IX|IV|V?I{0,3}))\b)"
     r"|(?P<plain>[a-z]++(?![\w'./-]| '))"  # most words, found without trying the rest
-    rf"|(?P<number>[$£€¥]{_AMOUNT}(?: ?(?:thousand|[mb]illion)\b|(?:k|m|bn?)\b)?|\d\d?:\d\d(?!\d)"
+    rf"|(?P<number>[$£€¥]{_AMOUNT}(?: ?(?:thousand|[mb]illion)\b|(?:k|m|bn?)\b)?|\d\d?:\d\d(?!\d)|\d{{3}}-\d{{4}}\b"
     rf"|[1-7][/⁄][2348](?![\d/])|'?{_AMOUNT}(?:(?:st|nd|rd|th|'?s|k)\b)?)"
     r"|(?P<letters>(?<![\w'.])(?:[a-z]\.){1,8}[a-z]\b(?!')\.?)"
     r"|(?P<short>\b(?:no\.(?= ?\d)|(?:st|ave|rd|blvd|prof|capt|sgt|lt|ft|dept|lbs?|oz)\.|w/o\b|w/))"
     rf"|(?P<word>(?:th?' (?=[aeiouh])|')?{_LETTERS}(?:['-]{_LETTERS}| ?' ?(?:s|d|ll|re|ve|m)\b(?!'))*'?)"
-    r"|(?P<symbol>[&@]|(?<![+=])[+=](?![+=>)(])|(?:(?<=\d)|(?<=\d ))[%°¢$€£]|#(?=\d))",
+    r"|(?P<symbol>[&@]|(?<![+=])[+=](?![+=>)(])|(?:(?<=\d)|(?<=\d ))[%°¢$€£]|#(?=\d)|(?<!\S)[-−](?=\d))",
     re.I,
 )
 _SHORT = {
     "no.": "number", "ave.": "avenue", "rd.": "road", "blvd.": "boulevard", "prof.": "professor", "capt.": "captain",
     "sgt.": "sergeant", "lt.": "lieutenant", "ft.": "feet", "dept.": "department", "lb.": "pounds", "lbs.": "pounds",
+    "km.": "kilometers", "kg.": "kilograms", "mph.": "miles per hour", "jan.": "january", "feb.": "february",
+    "aug.": "august", "sep.": "september", "sept.": "september", "oct.": "october", "nov.": "november",
+    "dec.": "december", "-": "minus", "−": "minus",
     "oz.": "ounces", "w/": "with", "w/o": "without", "$": "dollars", "€": "euros", "£": "pounds",
 } | _SYMBOLS  # fmt: skip
 _SHOUTING = re.compile(r"[A-Z][A-Z] [A-Z][A-Z]")
@@ -107,7 +115,7 @@ class Word(NamedTuple):
         """The spelling by which two words are the same word."""
         return fold(self.text).strip("'")
 
-# %% ../../nbs/verse/words.ipynb #297d2ecd
+# %% ../../nbs/verse/words.ipynb #00c591f3
 def _joined(words: list[str], source: str, lexicon: Lexicon) -> tuple[Reading, ...]:
     return (Reading.of(" ".join(lexicon.readings(word)[0].phones for word in words), source),)
 
@@ -134,8 +142,9 @@ def _read(kind: str, text: str, shouting: bool, lexicon: Lexicon) -> tuple[Readi
         return lexicon.readings(text)
     if kind == "number":
         return _joined(re.findall(r"[a-z']+", say_number(text)), "number", lexicon)
-    if kind in ("short", "symbol"):
-        return _joined([_SHORT.get(text.lower(), text)], "spelling", lexicon)
+    if kind in ("short", "unit", "symbol", "roman"):
+        said = _SHORT.get(text.lower() + "." * (kind == "unit"), text)
+        return _joined(re.findall("[a-z]+", said), "spelling", lexicon)
     if foreign := not text.isascii() and next(
         (c for c in text if c.isalpha() and "LATIN" not in unicodedata.name(c, "")), None
     ):
@@ -146,16 +155,31 @@ def _read(kind: str, text: str, shouting: bool, lexicon: Lexicon) -> tuple[Readi
     return lexicon.readings(text.replace(" ", ""))
 
 
+def _in_context(text: str, before: str, after: str) -> str:
+    """What is said for an abbreviation or a Roman numeral: St. Louis and Main St.; Part II and Henry VIII."""
+    if text.lower() == "st.":
+        return "saint" if re.match(" [A-Z]", after) else "street"
+    if not re.fullmatch("[IVX]+", text):
+        return text
+    value = sum({"I": 1, "V": 5, "X": 10}[letter] for letter in text) - 2 * len(re.findall("I[VX]", text))
+    counted = before in ("war", "part", "act", "scene", "chapter", "book", "volume", "canto", "psalm")
+    return _cardinal(str(value)) if counted else f"the {_cardinal(str(value), 'ordinal')}"
+
+
 def read_words(line: str, lexicon: Lexicon = DEFAULT_LEXICON) -> list[Word]:
     """The words of one clean line."""
     words: list[Word] = []
     shouting = line.isupper() or bool(_SHOUTING.search(line))
     for match in _TOKEN.finditer(line):
         kind, text, start = match.lastgroup or "", match[0], match.start()
-        said = text
-        if kind == "short" and text.lower() == "st.":
-            said = "saint" if re.match(" [A-Z]", line[match.end() : match.end() + 2]) else "street"
-        if "-" not in text or fold(text) in lexicon:  # a hyphenated word stays whole only if it is listed so
+        if kind == "tag":
+            continue
+        said = (
+            _in_context(text, words[-1].key if words else "", line[match.end() : match.end() + 2])
+            if kind in ("short", "roman")
+            else text
+        )
+        if kind != "word" or "-" not in text or fold(text) in lexicon:  # a hyphenated word is whole only if listed so
             words.append(Word(text, start, _read(kind, said, shouting, lexicon)))
         else:
             words += [

@@ -1,0 +1,42 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+    code-overflow: wrap
+
+website:
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - section: Guides
+        expanded: true
+        contents:
+          - guides/tour.ipynb
+          - guides/cookbook.ipynb
+          - guides/dashboards.ipynb
+          - guides/training.ipynb
+          - guides/experiments.ipynb
+          - guides/how_it_works.ipynb
+      - reference.ipynb
+      - figures.ipynb
+      - limits.ipynb
+      - section: Top-level modules
+        contents: [metric_generator.ipynb, logit_warpers.ipynb, verse_parsers.ipynb, transformer.ipynb, poem.ipynb,
+          plots.ipynb, prompts.ipynb, loading.ipynb, settings.ipynb, storage.ipynb, errors.ipynb, memory.ipynb, cli.ipynb]
+      - {section: Verse, contents: verse/*.ipynb}
+      - {section: Constraint, contents: constraint/*.ipynb}
+      - {section: Decoding, contents: decoding/*.ipynb}
+      - {section: Model, contents: model/*.ipynb}
+      - {section: Training, contents: training/*.ipynb}
+      - {section: Dashboards, contents: dashboards/*.ipynb}
+      - {section: Evaluation, contents: evaluation/**/*.ipynb}
+
+metadata-files: [nbdev.yml]
