@@ -6,12 +6,13 @@
 __all__ = ['Decoder', 'SAMPLING', 'DECODERS', 'seeded', 'sample', 'rejection', 'per_token', 'syllable_grammar',
            'guidance_matcher', 'guided', 'composer']
 
-# %% ../../nbs/evaluation/decoders.ipynb #ad913d8c
+# %% ../../nbs/evaluation/decoders.ipynb #775c1028
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -101,7 +102,7 @@ def per_token(g: MetricGenerator, topic: str, form: Form, seed: int) -> str:
 
     return sample(g, topic, form, seed, processor=lambda length: partial(restrict, length))[0]
 
-# %% ../../nbs/evaluation/decoders.ipynb #18e3590b
+# %% ../../nbs/evaluation/decoders.ipynb #86b98098
 def syllable_grammar(tokenizer: Any, form: Form) -> str:
     """A Lark grammar for the form's syllable counts."""
     groups: dict[tuple[int, bool], list[str]] = {}
@@ -109,13 +110,18 @@ def syllable_grammar(tokenizer: Any, form: Form) -> str:
         groups.setdefault((entry.reading.syllables, entry.key in DANGLING), []).extend(entry.spellings)
     names = {key: f"W{key[0]}{'D' * key[1]}" for key in groups}
     rules = [f"{names[key]}: /{'|'.join(words)}/" for key, words in groups.items()] + ["MARK: /[,.!?;:]/"]
-    for left in range(1, max(form.counts) + 1):  # `left` syllables, to the end of the line
-        ways = [f'{name} MARK? " " rest{left - n}' for (n, _), name in names.items() if n < left]
-        ways += [name for (n, dangles), name in names.items() if n == left and not dangles]
-        rules.append(f"rest{left}: {' | '.join(ways)}")
+    rules += [
+        f'{rule.upper()}_{name}: " "{"?" * (rule == "line")} {name}'
+        for name in names.values()
+        for rule in ("line", "rest")
+    ]
+    for rule, left in product(("line", "rest"), range(1, max(form.counts) + 1)):  # `left` syllables, to the line's end
+        ways = [f"{rule.upper()}_{name} MARK? rest{left - n}" for (n, _), name in names.items() if n < left]
+        ways += [f"{rule.upper()}_{name}" for (n, dangles), name in names.items() if n == left and not dangles]
+        rules.append(f"{rule}{left}: {' | '.join(ways)}")
     newline = json.dumps("\n")
-    lines = " ".join(f"rest{count} MARK? {newline}" if count else newline for count in form.syllables[:-1])
-    return "\n".join([f'start: " "? {lines} rest{form.syllables[-1]} /[.!?]/', *rules])
+    lines = " ".join(f"line{count} MARK? {newline}" if count else newline for count in form.syllables[:-1])
+    return "\n".join([f"start: {lines} line{form.syllables[-1]} /[.!?]/", *rules])
 
 
 @lru_cache(maxsize=2)
@@ -130,7 +136,13 @@ def guidance_matcher(tokenizer: Any, grammar: str) -> Any:
     vocabulary = _guidance_tokenizer(tokenizer)
     import llguidance
 
-    limits = llguidance.LLParserLimits(initial_lexer_fuel=10**9, step_lexer_fuel=10**9, max_lexer_states=10**7)
+    limits = llguidance.LLParserLimits(
+        initial_lexer_fuel=10**9,
+        step_lexer_fuel=10**9,
+        step_max_items=10**8,
+        max_lexer_states=10**7,
+        verbose_errors=False,
+    )
     matcher = llguidance.LLMatcher(vocabulary, grammar, limits=limits)
     if matcher.is_error():
         raise RuntimeError(matcher.get_error())
