@@ -47,7 +47,9 @@ def relinked(text: str, prefix: str = "") -> str:
 
     def mend(match: re.Match[str]) -> str:
         link = match[0]
-        return link if urlsplit(link).scheme or link[0] == "#" else prefix + re.sub(r"\.(ipynb|html)(?=#|$)", ".md", link)
+        return (
+            link if urlsplit(link).scheme or link[0] == "#" else prefix + re.sub(r"\.(ipynb|html)(?=#|$)", ".md", link)
+        )
 
     parts = re.split(r"(```.*?```)", text, flags=re.S)
     return "".join(part if part.startswith("```") else LINK.sub(mend, part) for part in parts)
@@ -63,7 +65,9 @@ def render_markdown(source: Path) -> dict[str, bytes]:
         with TemporaryDirectory() as scratch:
             shutil.copytree(source, scratch, dirs_exist_ok=True)
             project = {"render": [str(page.relative_to(source)) for page in share], "output-dir": "_out"}
-            Path(scratch, "_quarto.yml").write_text(json.dumps({"project": project, "format": {"gfm": {"wrap": "none"}}}))
+            Path(scratch, "_quarto.yml").write_text(
+                json.dumps({"project": project, "format": {"gfm": {"wrap": "none"}}})
+            )
             subprocess.run(["quarto", "render", "--quiet"], cwd=scratch, check=True)
             out = Path(scratch, "_out")
             names = {path: path.relative_to(out).as_posix().replace(".html.md", ".md") for path in out.rglob("*.*")}
@@ -84,7 +88,9 @@ def main() -> None:
     shutil.rmtree(ROOT / "_proc", ignore_errors=True)
     subprocess.run([Path(sys.executable).with_name("nbdev-docs")], cwd=ROOT, check=True)
     with TemporaryDirectory() as scratch:
-        shutil.copytree(ROOT / "_proc", scratch, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".quarto", "*_files"))
+        shutil.copytree(
+            ROOT / "_proc", scratch, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".quarto", "*_files")
+        )
         files = render_markdown(Path(scratch))
     problems = []
     if "--check" in sys.argv:

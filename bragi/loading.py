@@ -29,7 +29,7 @@ def pick_device(device: str | torch.device = "auto") -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise BragiError(f"device={device!r} is not available here. Use 'auto' or 'cpu'.") from error
 
-# %% ../nbs/loading.ipynb #b3e044f6
+# %% ../nbs/loading.ipynb #5e75c303
 ADAPTER_CONFIG = "bragi.json"
 
 
@@ -87,7 +87,7 @@ def load_model(
         model, tokenizer = _load_weights(name, options), AutoTokenizer.from_pretrained(name, **shared)
     except BragiError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, TypeError, ValueError, SafetensorError) as error:
         advice = (
             "Check its files" if Path(name).is_dir() else "Check the name, and the network if it is not yet downloaded"
         )

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'MetricGenerator']
 
-# %% ../nbs/metric_generator.ipynb #7cf56415
+# %% ../nbs/metric_generator.ipynb #3fd8030f
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -24,7 +25,7 @@ from .decoding.options import encode_prompt, generation_options, left_padded
 from .decoding.particles import Sampling, Search
 from .decoding.stepper import Stepper
 from .decoding.taste import Taste
-from .errors import BragiError, FormError, OffFormError, strings, whole
+from .errors import BragiError, FormError, NaNLogitsError, OffFormError, strings, whole
 from .loading import as_causal_lm, context_window, load_model, pick_device
 from .logit_warpers import SyllableRestrictionWarper, as_forms, end_tokens
 from .poem import Poem
@@ -35,7 +36,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #86bb76a5
+# %% ../nbs/metric_generator.ipynb #c57b9580
 MAX_POEMS = 1_000_000
 
 
@@ -146,14 +147,17 @@ class MetricGenerator:
         return sorted(poems, key=lambda poem: -(poem.score or 0))
 
     def prompt_for(
-        self, topic: str | None, form: Form, demands: Demands | None = None, literary_device: str | None = None
+        self, topic: str | None, form: FormLike, demands: Demands | None = None, literary_device: str | None = None
     ) -> str:
         """The prompt that `compose` gives the model."""
+        form = as_form(form)
         if not isinstance(topic, str | None) or len(topic or "") > 2000:
             raise BragiError("topic must be a string of at most 2,000 characters. For a longer text, use prompt.")
         if (trained_on := getattr(self.model.config, "trained_on", None)) is not None:
             if literary_device and "device" not in trained_on:
                 raise BragiError("literary_device cannot be honoured: this model's corpus had no devices.")
+            if topic and "topic" not in trained_on:
+                warnings.warn("This model's corpus had no topics, so the topic only nudges its words.", stacklevel=3)
             return trained_prompt(trained_on, form, topic, literary_device)
         if not (topic and topic.strip()):
             raise BragiError("topic is empty. Say what the poem is about, or give a prompt.")
@@ -196,15 +200,10 @@ class MetricGenerator:
         """
         return self._generate(prompt, text_init, syllable_budget, form, **options)[2]
 
-    def _generate(
-        self,
-        prompt: str | Sequence[str],
-        text_init: Any = None,
-        syllable_budget: Any = None,
-        form: Any = None,
-        trace: bool = False,
-        **options: Any,
-    ) -> tuple[list[str], SyllableRestrictionWarper, Tensor, list[str]]:
+    def _batch(
+        self, prompt: str | Sequence[str], text_init: Any, syllable_budget: Any, form: Any
+    ) -> tuple[list[str], list[Form], list[str]]:
+        """A call's prompts, its forms, and for each prompt the text whose words may be written."""
         if sum(each is not None for each in (text_init, syllable_budget, form)) != 1:
             raise FormError("Give exactly one of text_init, syllable_budget and form.")
         songs = [] if text_init is None else strings(text_init, "text_init")
@@ -214,6 +213,19 @@ class MetricGenerator:
             raise FormError(
                 f"There are {len(prompts)} prompts and {len(forms)} forms. Give one form, or one for each prompt."
             )
+        sung = [" ".join(line.text for line in scan(song, lexicon=self.lexicon).lines) for song in songs] or [""]
+        return prompts, forms, [f"{text}\n{sung[place % len(sung)]}" for place, text in enumerate(prompts)]
+
+    def _generate(
+        self,
+        prompt: str | Sequence[str],
+        text_init: Any = None,
+        syllable_budget: Any = None,
+        form: Any = None,
+        trace: bool = False,
+        **options: Any,
+    ) -> tuple[list[str], SyllableRestrictionWarper, Tensor, list[str]]:
+        prompts, forms, context = self._batch(prompt, text_init, syllable_budget, form)
         demands = Demands.take(options)
         config, rest = generation_options(self.model.generation_config, options)
         if (assistant := rest.get("assistant_model")) is not None:
@@ -225,8 +237,6 @@ class MetricGenerator:
             rest.setdefault("tokenizer", self.tokenizer)
         encoded = [encode_prompt(self.tokenizer, text) for text in prompts]
         length = max(map(len, encoded))
-        sung = [" ".join(line.text for line in scan(song, lexicon=self.lexicon).lines) for song in songs] or [""]
-        context = [f"{text}\n{sung[place % len(sung)]}" for place, text in enumerate(prompts)]
         warper = SyllableRestrictionWarper(
             self.tokenizer,
             forms,
@@ -249,7 +259,7 @@ class MetricGenerator:
             **left_padded(encoded, config.pad_token_id, self.device), generation_config=config, **rest
         )[:, length:]
         if warper.saw_nan:
-            raise BragiError("The model's logits are NaN. In float16 that is often overflow: try bfloat16 or float32.")
+            raise NaNLogitsError
         cause = (
             "The model's context window ran out"
             if room < min(limit, warper.max_new_tokens)

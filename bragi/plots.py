@@ -112,7 +112,7 @@ def plot_ancestry(trace: Trace, ax: Axes | None = None) -> Axes:
     ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     return ax
 
-# %% ../nbs/plots.ipynb #1fd0c2e7
+# %% ../nbs/plots.ipynb #97d3dd8e
 def plot_deviations(results: pd.DataFrame, ax: Axes | None = None, by: str = "decoder", most: int = 4) -> Axes:
     """For each group of a sweep, the share of lines at each deviation. The ends gather everything beyond `most`."""
     ax = _axes(ax, "syllables over the form's count", "share of lines")
@@ -135,6 +135,8 @@ def plot_deviations(results: pd.DataFrame, ax: Axes | None = None, by: str = "de
 
 def plot_summary(summary: pd.DataFrame, ax: Axes | None = None, measure: str = "exact_poems") -> Axes:
     """One column of `summarize` as bars, with its interval where it has one."""
+    if measure not in summary:
+        raise BragiError(f"{measure!r} is not in the table. Pass the table from summarize, and one of its columns.")
     ax = _axes(ax, measure.replace("_", " "), "")
     values = summary[measure].to_numpy()
     bounds = summary.filter([f"{measure}_low", f"{measure}_high"]).to_numpy().T

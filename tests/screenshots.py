@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from lab import notebook_page
 
 SHOWN = {"studio", "studio-song", "explorer-dark", "training"}  # those that the docs use; FOLDER gets them all
-SONG = "[Verse]\nThe ferry leaves at half past nine,\nAnd all my bags are in a line.\n\n[Chorus]\nCarry me over the bay (x2)"
+SONG = "The ferry leaves at half past nine,\nAnd all my bags are in a line.\n\n[Chorus]\nCarry me over the bay (x2)"
 CELLS = [
     """from tempfile import mkdtemp
 from bragi import MetricGenerator
@@ -18,14 +18,17 @@ from bragi.training import train_transformer
 g = MetricGenerator.from_pretrained()""",
     "TraceExplorer(*(g.compose('dogs', [6, 6, 7, 6], particles=p, trace=True, progress=False)[0] for p in (16, 1)))",
     "(view := TrainingView())",
-    """poems = [f"The {a} sits {n} times\\nand waits for {b}." for a in ("cat", "owl") for b in ("rain", "May") for n in range(50)]
+    """poems = [f"The {name} sits {n} times\\nand waits." for name in ("cat", "owl", "hen") for n in range(70)]
 train_transformer(poems, mkdtemp(), 150, d_model=32, callbacks=[view], enable_progress_bar=False);""",
     "Studio(g)",
 ]
 
 
 def main(folder):
-    with TemporaryDirectory() as scratch, notebook_page(shutil.which("chromium"), Path(scratch), CELLS, 1280, 1500) as page:
+    with (
+        TemporaryDirectory() as scratch,
+        notebook_page(shutil.which("chromium"), Path(scratch), CELLS, 1280, 1500) as page,
+    ):
         outputs = page.locator(".jp-OutputArea-output:has(.jupyter-widgets)")
         studio = outputs.filter(has_text="bragi Studio")
 
@@ -36,7 +39,9 @@ def main(folder):
                 page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
                 page.wait_for_timeout(3000)
                 if folder or name + suffix in SHOWN:
-                    part.screenshot(path=Path(folder or Path(__file__).parent.parent / "nbs/images", f"{name}{suffix}.png"))
+                    part.screenshot(
+                        path=Path(folder or Path(__file__).parent.parent / "nbs/images", f"{name}{suffix}.png")
+                    )
 
         def write():
             studio.get_by_role("button", name="Write", exact=True).click()

@@ -67,6 +67,24 @@ def test_working_on_a_draft(merging):
         assert {"marvin", "snorfle"} <= words and not {"night", "bright"} & words and form.check(poem.text).ok
 
 
+@pytest.mark.parametrize(
+    "line", ['She said "go home"', "Keep on rockin’", "It's 10%", "Take me back home x2", "Down in L.A."]
+)
+def test_a_kept_refrain_is_repeated_intact(merging, line):
+    (poem,) = merging.compose("rain", Form([4, 4], refrains={2: 1}), keep={1: line}, particles=1)
+    assert poem.lines[0] == line and poem.lines[1][:-1] == line.removesuffix(" x2")
+
+
+def test_required_words_are_spelled_as_typed(merging):
+    words = ["O'Brien", "McKnight", "NASA", "café", "'cause", "Rose", "The"]
+    for poem in merging.compose("rain", [8, 8, 8], n=4, require=words, particles=1):
+        assert "café" in poem.text.lower()
+        assert set(words) - {"café"} <= {word.text for line in scan(poem.text).lines for word in line.words}
+        assert all(line.words[-1].key != "the" for line in scan(poem.text).lines)
+    with pytest.raises(BragiError, match="'US' in require cannot be written"):
+        merging.compose("rain", [8], require=["US"])
+
+
 def test_a_kept_refrain_comes_back(llama):
     (poem,) = llama.compose("rain", "triolet", keep={4: "The rain is falling on the roof,"}, particles=2)
     assert [poem.lines[line].rstrip(",.!?;:") for line in (0, 3, 6)] == ["The rain is falling on the roof"] * 3

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-import pytest
 import nbformat
+import pytest
 
 NOTEBOOKS = Path(__file__).parent.parent / "nbs"
 
 
-@pytest.mark.parametrize("name", ["index", "guides/tour", "guides/cookbook", "guides/dashboards", "guides/how_it_works"])
+@pytest.mark.parametrize(
+    "name", ["index", "guides/tour", "guides/cookbook", "guides/dashboards", "guides/how_it_works"]
+)
 def test_guide_runs(name, llama_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "settings.ini").write_text(f"[bragi]\nmodel = {llama_folder}\nparticles = 2")

@@ -147,6 +147,7 @@ def can_write(tokenizer, text, form, **options):
         ("sing hmm.", [2], {}, False),
         ("it is US.", [3], {}, False),
         ("Chorus\nsing.", [2, 1], {}, False),
+        ("Title: rain\nsing.", [3, 1], {}, False),
         ("Final chorus\nsing.", [4, 1], {}, False),
         ("I love the\nsea.", [3, 1], {}, False),
         ("I love the\nsea.", [3, 1], {"allow_dangling": True}, True),

@@ -26,7 +26,7 @@ def test_pasted_text(case):
 @pytest.mark.parametrize(
     "noise",
     "[Verse 2: Sam]|(Chorus)|CHORUS|Pre-Chorus:|**Bridge**|Verse Two|Chorus x2|Repeat chorus|Final Chorus|"
-    "[Guitar Solo]|"
+    "[Guitar Solo]|Title: The Van|Verse 1 - Joe|VERSE 2 [Ann]|Capo on 2nd fret|Tuning: EADGBE|Tag:|G C\nAm|"
     "(Instrumental)|(x4)|[ar:Someone]|[01:02.03]|Am  F  C/G  G7|Capo 3|{title: Rain}|* * *|III.|2.|♪ ♪|Intro: G D Em|"
     "(Repeat)|Chorus (2x):|-Chorus-|Verse 1 -|<Chorus>|[Am] [G]|Key: G".split("|"),
 )

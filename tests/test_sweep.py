@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from bragi import BragiError
+from bragi import BragiError, MetricGenerator
 from bragi.evaluation import DECODERS, load_results, run_sweep, summarize
 from bragi.evaluation.results import appending
 from bragi.plots import plot_deviations, plot_summary
@@ -64,6 +64,10 @@ def test_a_killed_sweep_loses_and_doubles_nothing(llama_folder, tmp_path):
     assert len(before) == 4 and results.seconds[:4].tolist() == before.seconds.tolist()
     assert saved_ids(folder) == [results.id.tolist()] and results.id.nunique() == 8
     assert results.versions[0].keys() == {"bragi", "torch", "transformers"}
+    other = MetricGenerator.from_pretrained(llama_folder, lexicon={"rain": 2})
+    assert not set(run_sweep(TOPICS, FORMS[0], {"mine": DECODERS["mask"]}, other, 1, folder, judge=False).id) & set(
+        results.id
+    )
     with appending(folder), pytest.raises(BragiError, match="Another sweep"):
         run_sweep(TOPICS, FORMS, "mask", llama_folder, 2, folder, judge=False)
 

@@ -112,6 +112,8 @@ def test_two_processes_train_as_one_with_twice_the_batches(tmp_path):
 
 
 def test_a_trained_model_is_prompted_as_it_was_trained(tmp_path):
+    with pytest.raises(BragiError, match="'epochs' is an argument neither"):  # and the folder is still free
+        train_transformer(ROWS, tmp_path, epochs=1)
     train_transformer(ROWS, tmp_path, precision="bf16-mixed", **SMALL)
     (poem,) = MetricGenerator.from_pretrained(tmp_path).compose(
         "owl", "limerick", literary_device="simile", particles=2

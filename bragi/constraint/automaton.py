@@ -69,7 +69,7 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #fb087d49
+# %% ../../nbs/constraint/automaton.ipynb #7f8ba4a4
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -87,9 +87,9 @@ class Constraint:
         index = word_index(tokenizer, lexicon, demands.words)
         if not self.end_tokens:
             raise BragiError("The tokenizer has no end token to close a poem with. Pass eos_token_id.")
-        asked = [clean(word).strip() for word in demands.asked_words]
+        asked = [re.sub(r"^i\b", "I", clean(word).strip(' ,.!?;:"')) for word in demands.asked_words]
         open_vocabulary = demands.words is None and lexicon.dictionary is None
-        self.index = index.with_words([*(_mentioned(context) if open_vocabulary else ()), *asked])
+        self.index = index.with_words(_mentioned(context) if open_vocabulary else (), asked)
         self.gaps = Gaps(index.speller, demands)
         try:
             self.plan = Plan(self.index.table, form, demands, True, choosy)
@@ -110,7 +110,11 @@ class Constraint:
         line = self.plan.lines[place := len(lines)]
         if line.written:
             return State(Progress(lines, ends, self.plan.goal(place, ends)), missing)
-        again = "" if line.repeats is None else re.sub(r"[^\w')\]]+$", "", lines[line.repeats])
+        again = (
+            ""
+            if line.repeats is None
+            else self.plan.lines[line.repeats].sung or re.sub(r"[^\w']+$", "", lines[line.repeats])
+        )
         return State(
             Progress(lines, ends, None), missing, forced=self._spell(again, place) if again else self._kept[place]
         )
@@ -140,11 +144,11 @@ class Constraint:
         allowed = self.next_words(state)
         if (node := state.node) and allowed and (goal := state.progress.goal):
             onward = node.next_tokens[allowed.words[node.next_words]].tolist()
-            if node.word < 0 or not allowed.words[node.word]:
+            if (word := next((word for word in node.words if allowed.words[word]), None)) is None:
                 return Moves(None, True, onward)
-            missing = state.missing - {node.word} if state.missing else state.missing
+            missing = state.missing - {word} if state.missing else state.missing
             state.finished_word = State(
-                state.progress, missing, goal.space.stop(state.place, node.word) or 0, state.text, node.word
+                state.progress, missing, goal.space.stop(state.place, word) or 0, state.text, word
             )
             after = self.moves(state.finished_word)
             return Moves(after.starts, True, onward + after.tokens)

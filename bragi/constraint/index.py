@@ -24,12 +24,12 @@ from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
 from ..verse.vocabulary import writing_words
 
-# %% ../../nbs/constraint/index.ipynb #6fd07dc1
+# %% ../../nbs/constraint/index.ipynb #65d25861
 class Node(NamedTuple):
-    """A word in progress: its tokens so far, the word that they complete (or -1), and the longer words ahead."""
+    """A word in progress: its tokens so far, the words that they spell (the user's first), and longer ones ahead."""
 
     tokens: tuple[int, ...]
-    word: int
+    words: list[int]
     next_tokens: NDArray[np.int32]
     next_words: NDArray[np.intp]
 
@@ -72,9 +72,14 @@ class WordIndex:
         self.start_mask = lru_cache(maxsize=256)(self._start_mask)
         self._extended = lru_cache(maxsize=4)(lambda entries: WordIndex(speller, lexicon, entries, self))
 
-    def with_words(self, words: Iterable[str]) -> "WordIndex":
-        """This index with those of `words` that it lacks and that can be written."""
+    def with_words(self, words: Iterable[str], as_typed: Iterable[str] = ()) -> "WordIndex":
+        """This index with those of `words` that it lacks, and with the very spellings of `as_typed`."""
         lacking = {key: word for word in words if self.table.find(key := fold(word).strip("'")) is None}
+        for word in as_typed:
+            if (known := self.table.find(key := fold(word).strip("'"))) is None or self.table.entries[known].spellings[
+                0
+            ] != word:
+                lacking[key] = word
         entries = tuple(filter(None, (user_entry(word, self.table.lexicon) for word in lacking.values())))
         return self._extended(entries) if entries else self
 
@@ -84,7 +89,7 @@ class WordIndex:
             rows = rows[self.tokens[depth, rows] == token]
         following, words = self.tokens[len(tokens), rows], self.owners[rows]
         ahead = following >= 0
-        return Node(tokens, -1 if ahead.all() else int(words[~ahead][0]), following[ahead], words[ahead])
+        return Node(tokens, words[~ahead][::-1].tolist(), following[ahead], words[ahead])
 
     def _start_tokens(self, packed: bytes, spaced: bool) -> Words:
         """The tokens that start a word of a packed set; with `spaced`, only those that bring their own space."""

@@ -26,7 +26,7 @@ from ..verse.text import clean
 from ..verse.vocabulary import AWKWARD, DANGLING
 from ..verse.words import Word, read_words
 
-# %% ../../nbs/constraint/plan.ipynb #e79e89bb
+# %% ../../nbs/constraint/plan.ipynb #1a604b57
 MOST_REQUIRED_PER_LINE = 4
 _SPARE_PARTNERS = 4
 
@@ -40,6 +40,7 @@ class PlannedLine:
     group: str | None
     repeats: int | None
     kept: str | None = None
+    sung: str = ""  # a kept line as a refrain repeats it: without its last mark, or a note such as (x2)
     end: Word | None = None  # its last word, where that is given
     owed: Owed = Owed()  # required words that it must hold, unless an earlier line does
 
@@ -103,9 +104,12 @@ class Plan:
         return words
 
     def _word(self, text: str, name: str) -> int:
-        word = self.table.find(self._read(text, name)[0].key)
-        if word is None:
-            raise FormError(f"{text!r} in {name} cannot be written as it stands. Spell it out in letters.")
+        word = self.table.find((typed := self._read(text, name)[0]).key)
+        if word is None or typed.text not in (*self.table.entries[word].spellings, typed.key):
+            raise FormError(
+                f"{text!r} in {name} cannot be written as it stands. Give it in letters, with no hyphen and no"
+                " initials."
+            )
         if not self.pool[word]:
             raise FormError(f"{text!r} is in both {name} and forbid.")
         return word
@@ -114,8 +118,10 @@ class Plan:
         """Take in the kept lines and given last words, and return the words that they put in the poem."""
         present: set[str] = set()
         for number, text in on_sources(demands.keep, "keep", self.form).items():
-            kept = self._check_kept(number, text)
-            self.lines[number - 1].kept, self.lines[number - 1].end = text, kept.words[-1]
+            line, kept = self.lines[number - 1], self._check_kept(number, text)
+            line.kept, line.end = text, (last := kept.words[-1])
+            sung = text if clean(text) == kept.text else kept.text
+            line.sung = sung.rstrip(",.!?;:…— ") + "." * last.text.endswith(".")
             present.update(kept.keys)
         for number, text in on_sources(demands.end_words, "end_words", self.form).items():
             line, entry = self.lines[number - 1], self.table.entries[self._word(text, "end_words")]

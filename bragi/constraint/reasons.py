@@ -9,11 +9,11 @@ __all__ = ['ban_reason']
 from .automaton import Constraint, State
 from .index import Node
 
-# %% ../../nbs/constraint/reasons.ipynb #d8057b10
+# %% ../../nbs/constraint/reasons.ipynb #bade722f
 def _against_word(constraint: Constraint, state: State, node: Node) -> str:
-    if node.word < 0 and not len(node.next_words):
+    if not node.words and not len(node.next_words):
         return "not a word"
-    word, line = node.word if node.word >= 0 else int(node.next_words.min()), constraint.plan.lines[state.line]
+    word, line = node.words[0] if node.words else int(node.next_words.min()), constraint.plan.lines[state.line]
     if not constraint.plan.pool[word]:
         return "forbidden"
     goal = state.progress.goal
@@ -38,7 +38,7 @@ def ban_reason(constraint: Constraint, state: State, token: int) -> str:
     piece, after = pieces[token] if token < len(pieces) else b"", state.finished_word or state
     if not any(chr(byte).isalnum() for byte in piece if byte < 128):
         if after.node:
-            return _against_word(constraint, state, after.node) if after.node.word >= 0 else "not a word"
+            return _against_word(constraint, state, after.node) if after.node.words else "not a word"
         ends = not piece or constraint.gaps.separator.encode() in piece
         early = after.place < constraint.plan.lines[state.line].count or token in constraint.end_tokens
         return "too short" if ends and early else "punctuation"

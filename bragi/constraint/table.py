@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Words', 'Entry', 'plain_entry', 'user_entry', 'Column', 'WordTable', 'Kind', 'kind']
 
-# %% ../../nbs/constraint/table.ipynb #0ff64ada
+# %% ../../nbs/constraint/table.ipynb #7f7fae12
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from threading import RLock
@@ -19,7 +19,7 @@ from ..memory import collector_paused
 from ..verse.lexicon import Lexicon, fold
 from ..verse.phones import Reading
 from ..verse.stress import shape
-from ..verse.text import NUMBERED_SECTIONS, ORDINALS, SECTION_WORDS, verse_lines
+from ..verse.text import LABEL_WORDS, NUMBERED_SECTIONS, ORDINALS, SECTION_WORDS, verse_lines
 from ..verse.words import read_words
 
 # %% ../../nbs/constraint/table.ipynb #ef6def52
@@ -58,7 +58,7 @@ def user_entry(word: str, lexicon: Lexicon) -> Entry | None:
     also = [capital] if capital != word and _steady_reading(capital, lexicon) == reading else []
     return Entry(fold(word).strip("'"), (word, *also), reading)
 
-# %% ../../nbs/constraint/table.ipynb #f1d33667
+# %% ../../nbs/constraint/table.ipynb #f346d9ed
 _LOCK = RLock()
 
 
@@ -84,8 +84,12 @@ class WordTable:
     def among(self, keys: Iterable[str]) -> Words:
         """The set of the words with these keys."""
         words = np.zeros(len(self.entries), bool)
-        words[[number for key in keys if (number := self.find(key)) is not None]] = True
+        words[self._numbers(list(keys))] = True
         return words
+
+    def _numbers(self, keys: list[str]) -> list[int]:
+        """A key can be here twice: as the dictionary spells it, and as the user did."""
+        return [self._ids[key] for key in keys if key in self._ids] + (self._base._numbers(keys) if self._base else [])
 
     def column(self, value: Callable[..., Hashable], *arguments: Hashable) -> Column:
         """The column of `value(entry, lexicon, *arguments)`."""
@@ -102,7 +106,7 @@ class WordTable:
         ids, values = self.column(test)
         return ids == values.get(True, -1)
 
-# %% ../../nbs/constraint/table.ipynb #f21a66ab
+# %% ../../nbs/constraint/table.ipynb #8d168fcb
 class Kind(NamedTuple):
     """A word's cost, its stress shape, and the earliest place in a line at which it may start."""
 
@@ -113,7 +117,7 @@ class Kind(NamedTuple):
 
 def kind(entry: Entry, lexicon: Lexicon, strict: bool | None) -> Kind:
     """The kind of a word, under the strict or the lenient stress rule, or with no stress."""
-    earliest = int(entry.key in SECTION_WORDS)
+    earliest = int(entry.key in SECTION_WORDS or entry.key in LABEL_WORDS)
     if entry.key in NUMBERED_SECTIONS:
         earliest += max(lexicon.cost(word, lexicon.readings(word)[0]) for word in (*ORDINALS, "post"))
     marks = "" if strict is None else shape(entry.key, entry.reading.stress, strict)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Floats', 'Sampling', 'Draft', 'Search']
 
-# %% ../../nbs/decoding/particles.ipynb #830bc83b
+# %% ../../nbs/decoding/particles.ipynb #bebc9cce
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from .recorder import Recorder
 from .stepper import Stepper
 from .taste import Taste, Tokens
 from .trace import Generation, Trace
-from ..errors import BragiError, OffFormError, number_from, whole
+from ..errors import NaNLogitsError, OffFormError, number_from, whole
 
 # %% ../../nbs/decoding/particles.ipynb #4da70fa2
 Floats = NDArray[np.float64]
@@ -63,7 +63,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #d40d566b
+# %% ../../nbs/decoding/particles.ipynb #4ac3caec
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -122,7 +122,7 @@ class Search:
         found = torch.cat([top.values, *sums, top.indices.float()], 1).cpu().numpy().astype(float)
         values, ending, total, tokens = np.split(found, [k, k + 1, k + 2], axis=1)
         if np.isnan(total).any():
-            raise BragiError("The model's logits are NaN. In float16 that is often overflow: try bfloat16 or float32.")
+            raise NaNLogitsError
         values = np.where((tokens == ends[0]) & (values > -np.inf), np.logaddexp(values, ending), values)
         return tokens.astype(np.int64), values - total
 

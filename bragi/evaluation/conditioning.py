@@ -18,7 +18,7 @@ from .measures import form_measures
 from ..metric_generator import MetricGenerator
 from ..verse.form import Form
 
-# %% ../../nbs/evaluation/conditioning.ipynb #0826f78f
+# %% ../../nbs/evaluation/conditioning.ipynb #7c437c76
 def _exact_lines(texts: Sequence[tuple[str, Form]]) -> float:
     return fmean(off == 0 for text, form in texts for off in form_measures(text, form)["deviations"])
 
@@ -33,7 +33,7 @@ def _endings(trace: Trace) -> list[float]:
 
 
 def compare_conditioning(
-    plain: MetricGenerator, tuned: MetricGenerator, forms: Sequence[Form], poems: int = 8, topic: str = "a poem"
+    plain: MetricGenerator, tuned: MetricGenerator, forms: Sequence[Form], poems: int = 8, topic: str = ""
 ) -> pd.DataFrame:
     """The table for `poems` poems in each of `forms`."""
     table = {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_rows', 'load_results', 'appending', 'wilson', 'summarize']
 
-# %% ../../nbs/evaluation/results.ipynb #9d7fe0a0
+# %% ../../nbs/evaluation/results.ipynb #1c8de327
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from ..errors import BragiError
+from ..errors import BragiError, strings
 from .measures import distinct_pairs
 from ..storage import opening, stamped
 
@@ -76,7 +76,7 @@ def appending(folder: str | Path, process: int = 0) -> Iterator[Any]:
 
         yield append
 
-# %% ../../nbs/evaluation/results.ipynb #7d8e41da
+# %% ../../nbs/evaluation/results.ipynb #930ae976
 def wilson(share: float, count: float) -> tuple[float, float]:
     """A 95% interval for a share of `count` trials."""
     pull = 1.96**2 / count
@@ -102,5 +102,7 @@ def _summary(rows: pd.DataFrame) -> "pd.Series[Any]":
 
 def summarize(results: pd.DataFrame, by: str | Sequence[str] = ("model", "form", "decoder")) -> pd.DataFrame:
     """A row for each group of `results`."""
+    if missing := set(strings(by, "by")) - set(results):
+        raise BragiError(f"The results have no column {min(missing)!r}. Group by model, form, topic, decoder or seed.")
     groups = results.groupby(by if isinstance(by, str) else list(by), sort=False)
     return groups.apply(_summary).astype({"poems": int})  # type: ignore[call-overload]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_sweep']
 
-# %% ../../nbs/evaluation/sweep.ipynb #496b7aeb
+# %% ../../nbs/evaluation/sweep.ipynb #0ed7f569
 import hashlib
 import json
 import time
@@ -33,10 +33,11 @@ from .measures import Judge, form_measures
 from .results import appending, load_results, read_rows
 from ..logit_warpers import as_forms
 from ..metric_generator import MetricGenerator
+from ..poem import Poem
 from ..settings import load_settings
 from ..verse.form import Form
 
-# %% ../../nbs/evaluation/sweep.ipynb #7451344b
+# %% ../../nbs/evaluation/sweep.ipynb #6c5b0da3
 class _Job(NamedTuple):
     model: str
     form: Form
@@ -45,9 +46,22 @@ class _Job(NamedTuple):
     seed: int
     options: dict[str, Any]
 
-    def id(self, judged_among: Sequence[str]) -> str:
-        parts = [self.model, self.form.to_dict(), *self[2:], sorted(judged_among)]
+    def id(self, judged_among: Sequence[str], set_up: list[Any]) -> str:
+        parts = [self.model, self.form.to_dict(), *self[2:], sorted(judged_among), set_up]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:20]
+
+
+def _set_up(source: Any) -> list[Any]:
+    """What, beside its name, decides a model's poems."""
+    if not isinstance(source, MetricGenerator):
+        return [load_settings().dtype]
+    lexicon = source.lexicon
+    return [
+        str(source.model.dtype),
+        lexicon.overrides,
+        lexicon.dictionary,
+        getattr(lexicon.cost_function, "__name__", None),
+    ]
 
 
 def _form_label(form: Form) -> str:
@@ -68,18 +82,20 @@ def _decoders(given: Any) -> dict[str, tuple[Decoder, dict[str, Any]]]:
         given.items() if isinstance(given, Mapping) else ((name, name) for name in strings(given, "decoders"))
     ):
         if isinstance(value, Mapping):
+            if own := value.keys() & {"topic", "form", "seed", "n", "progress"}:
+                raise BragiError(f"The decoder {name!r} cannot set {min(own)}: the sweep does.")
             settings = load_settings()
             options = {"particles": settings.particles, "temperature": settings.temperature, **value}
             found[name] = composer(**options), options
         elif callable(value):
             found[name] = value, {}
-        elif value in DECODERS:
+        elif isinstance(value, str) and value in DECODERS:
             found[name] = DECODERS[value], {"decoder": value}
         else:
             raise BragiError(f"No decoder is named {value!r}. Choose from {', '.join(DECODERS)}.")
     return found
 
-# %% ../../nbs/evaluation/sweep.ipynb #e52ad3aa
+# %% ../../nbs/evaluation/sweep.ipynb #0886e091
 def run_sweep(
     topics: str | Sequence[str],
     forms: Any,
@@ -108,7 +124,8 @@ def run_sweep(
     grid = product(sources, as_forms(forms), topics, methods, numbers)
     judged = [*topics, *([judge.name] if isinstance(judge, Judge) else [])] if judge else []
     listing = (_Job(model, form, topic, name, seed, methods[name][1]) for model, form, topic, name, seed in grid)
-    jobs = {job.id(judged): job for job in listing}
+    set_ups = {name: _set_up(source) for name, source in sources.items()}
+    jobs = {job.id(judged, set_ups[job.model]): job for job in listing}
     if not jobs or (folder is None and world.num_processes > 1):
         raise BragiError(
             "A sweep needs at least one topic, decoder and seed, and in several processes a shared folder."
@@ -129,7 +146,11 @@ def run_sweep(
         g = generator(job.model)
         word_index(g.tokenizer, g.lexicon)  # made once, and not part of any poem's time
         started = time.perf_counter()
-        text = methods[job.decoder][0](g, job.topic, job.form, job.seed)
+        if not isinstance(written := methods[job.decoder][0](g, job.topic, job.form, job.seed), str | Poem):
+            raise BragiError(
+                f"The decoder {job.decoder!r} must return one text or Poem, not a {type(written).__name__}."
+            )
+        text = str(written)
         row = job._asdict() | {"form": _form_label(job.form), "text": text, "seconds": time.perf_counter() - started}
         row |= form_measures(text, job.form, g.lexicon)
         row["judge_loss"] = judging().loss(text) if judge else nan

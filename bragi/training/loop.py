@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Run', 'claim', 'History', 'fit']
 
-# %% ../../nbs/training/loop.ipynb #a7685b62
+# %% ../../nbs/training/loop.ipynb #8e8c270b
 import hashlib
+import inspect
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,7 @@ with needs_extra("train"):
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.plugins import TorchCheckpointIO
 
-# %% ../../nbs/training/loop.ipynb #bf904974
+# %% ../../nbs/training/loop.ipynb #39433faf
 @dataclass(frozen=True, repr=False)
 class Run:
     """A finished run: its folder, and a row for each step with `train_loss`, `learning_rate` and `val_loss`."""
@@ -46,14 +47,15 @@ def claim(folder: Path, corpus: Corpus, arguments: dict[str, Any]) -> None:
     """Make `folder` this run's, unless it holds something else."""
     examples = hashlib.sha256(repr([corpus.train, corpus.validation]).encode()).hexdigest()[:16]
     arguments = json.loads(json.dumps({"corpus": examples, **arguments}))
-    if (record := folder / "run.json").exists():
+    record = folder / "run.json"
+    if any(not path.name.startswith(".") and path != record for path in folder.glob("*")):
+        if not record.exists():
+            raise BragiError(f"{folder} is not empty, and holds no training run. Train into a new folder.")
         with opening("run", record.read_bytes(), record) as saved:
             changed = [name for name in saved | arguments if saved.get(name) != arguments.get(name)]
         if changed:
             raise BragiError(f"{folder} holds a run with another {' and '.join(changed)}. Train into a new folder.")
-    elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise BragiError(f"{folder} is not empty, and holds no training run. Train into a new folder.")
-    else:
+    else:  # new, or a run that never reached a checkpoint
         folder.mkdir(parents=True, exist_ok=True)
         write_text(record, json.dumps(stamped("run", arguments), indent=2))
 
@@ -98,7 +100,7 @@ class History(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.rows = state_dict["rows"]
 
-# %% ../../nbs/training/loop.ipynb #218401dc
+# %% ../../nbs/training/loop.ipynb #57ba04b1
 @dataclass
 class _Stream:
     """The batches that this process has still to see."""
@@ -126,6 +128,8 @@ def fit(
     **options: Any,
 ) -> tuple[Run, bool]:
     """Train or resume. Returns the run, and whether this is the main process. `options` go to the `Trainer`."""
+    if unknown := options.keys() - inspect.signature(Trainer).parameters.keys():
+        raise BragiError(f"{min(unknown)!r} is an argument neither of this function nor of Lightning's Trainer.")
     every, history = whole(checkpoint_every or min(max(steps // 10, 1), 500), "checkpoint_every"), History()
     when: dict[str, Any] = {"save_on_train_epoch_end": False} if validation else {"every_n_train_steps": every}
     saver = ModelCheckpoint(folder, "last", enable_version_counter=False, **when)  # after validation, if there is any

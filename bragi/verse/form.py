@@ -65,7 +65,7 @@ def _labels(rhyme: str | Sequence[str], lines: int) -> list[str]:
         raise FormError(f"rhyme needs a letter, or - for no rhyme, for each of the {lines} lines, not {rhyme!r:.60}.")
     return [label.upper() for label in labels]
 
-# %% ../../nbs/verse/form.ipynb #6b85bcb8
+# %% ../../nbs/verse/form.ipynb #725ddcbc
 @dataclass(frozen=True, init=False, repr=False)
 class Form:
     """The shape of a poem.
@@ -136,6 +136,8 @@ class Form:
     ) -> "Form":
         """The form of a song: its syllables and stanzas, and on request its beats, rhymes and repeated lines."""
         lexicon = as_lexicon(lexicon)
+        if isinstance(text, str) and re.fullmatch(r"[^\n]{1,200}\.(?:txt|lrc)", text, re.I):
+            raise FormError(f"{text!r} looks like a file's name. Use Form.from_text(read_text({text!r})).")
         song = scan(text, lexicon=lexicon)
         if not song.lines:
             raise FormError("The text has no line of verse to take a form from.")
