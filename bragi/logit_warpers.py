@@ -44,7 +44,7 @@ def end_tokens(*sources: int | Iterable[int] | Tensor | None) -> list[int]:
         )
     )
 
-# %% ../nbs/logit_warpers.ipynb #0dbed160
+# %% ../nbs/logit_warpers.ipynb #02a23d97
 OVERRIDE_SCORE = -20.0
 _BANNED = -1e4  # `remove_invalid_values` writes a ban as the lowest float, which a low temperature would overflow
 
@@ -108,12 +108,13 @@ class SyllableRestrictionWarper(LogitsProcessor):
         while len(self._states) > 4 * len(keys) + 128:
             self._states.popitem(last=False)
         mask = masks([self.constraints[prompt] for prompt, _ in keys], states, scores.shape[1], scores.device)
-        masked, overrode = torch.where(mask, scores, -torch.inf), None
+        masked, overrode = torch.minimum(scores, mask.to(scores.dtype)), None
         if not all(_BANNED < best < torch.inf for best in masked.amax(-1).tolist()):
+            masked = torch.where(mask > 0, scores, -torch.inf)  # `minimum` keeps a NaN, even where it is banned
             self.saw_nan |= bool(masked.isnan().any())
             masked = masked.nan_to_num(-torch.inf, -_BANNED, -torch.inf)
             overrode = masked.amax(-1) <= _BANNED
-            masked = masked.masked_fill(mask & overrode[:, None], OVERRIDE_SCORE)
+            masked = masked.masked_fill((mask > 0) & overrode[:, None], OVERRIDE_SCORE)
         if self._recorder:
             number = self._recorder.record(scores, mask, overrode)
             self._recorded.update({key: (number, row) for row, key in enumerate(keys)})

@@ -215,16 +215,16 @@ class Constraint:
             ceil(count * most) + end + 8 for count in counts
         )
 
-# %% ../../nbs/constraint/automaton.ipynb #913ac49b
+# %% ../../nbs/constraint/automaton.ipynb #21e148a5
 def masks(
     constraints: Sequence[Constraint], states: Sequence[State | None], width: int, device: torch.device
 ) -> torch.Tensor:
-    """A (rows, width) boolean tensor of the tokens that each state allows."""
+    """A (rows, width) tensor that is `inf` at the tokens that each state allows, and `-inf` at the rest."""
     bases, singles = [], []
     for row, (constraint, state) in enumerate(zip(constraints, states)):
         starts, spaced, tokens = constraint.moves(state) if state else Moves(None, True, constraint.end_tokens)
         bases.append(constraint.index.start_mask(starts and starts.packed, spaced, width, device))
         singles += [row * width + token for token in tokens if token < width]
     mask = torch.stack(bases)
-    mask.view(-1).index_fill_(0, torch.from_numpy(np.array(singles, np.int64)).to(device), True)
+    mask.view(-1).index_fill_(0, torch.from_numpy(np.array(singles, np.int64)).to(device), torch.inf)
     return mask

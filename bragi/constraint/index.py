@@ -24,7 +24,7 @@ from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
 from ..verse.vocabulary import writing_words
 
-# %% ../../nbs/constraint/index.ipynb #65d25861
+# %% ../../nbs/constraint/index.ipynb #d663b35e
 class Node(NamedTuple):
     """A word in progress: its tokens so far, the words that they spell (the user's first), and longer ones ahead."""
 
@@ -69,7 +69,7 @@ class WordIndex:
         self._starts = {False: (self.owners, first), True: (self.owners[self.spaced], first[self.spaced])}
         self.node = lru_cache(maxsize=2**14)(self._node)
         self.start_tokens = lru_cache(maxsize=256)(self._start_tokens)
-        self.start_mask = lru_cache(maxsize=256)(self._start_mask)
+        self.start_mask = lru_cache(maxsize=128)(self._start_mask)
         self._extended = lru_cache(maxsize=4)(lambda entries: WordIndex(speller, lexicon, entries, self))
 
     def with_words(self, words: Iterable[str], as_typed: Iterable[str] = ()) -> "WordIndex":
@@ -99,11 +99,11 @@ class WordIndex:
         return allowed[1:]
 
     def _start_mask(self, packed: bytes | None, spaced: bool, width: int, device: torch.device) -> torch.Tensor:
-        mask = np.zeros(width, bool)
+        mask = np.full(width, -0.5, np.float32)
         if packed is not None:
             starts = self.start_tokens(packed, spaced)[:width]
-            mask[: len(starts)] = starts
-        return torch.from_numpy(mask).to(device)
+            mask[: len(starts)] += starts
+        return torch.from_numpy(mask * np.inf).to(device)
 
 # %% ../../nbs/constraint/index.ipynb #b08aa728
 _BUILDING = Lock()

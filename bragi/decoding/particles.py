@@ -63,7 +63,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #4ac3caec
+# %% ../../nbs/decoding/particles.ipynb #cf99f226
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -117,7 +117,7 @@ class Search:
         if self.recorder:
             self.recorder.record(logits, mask)
         floor = logits.clamp(-1e9, 1e9)  # an allowed token is never impossible
-        top = torch.where(mask, floor, -torch.inf).topk(k := min(self.sampling.top_k, logits.shape[1]))
+        top = torch.minimum(floor, mask, out=mask).topk(k := min(self.sampling.top_k, logits.shape[1]))
         sums = [part.logsumexp(-1, keepdim=True) for part in (floor.index_select(1, self._line_breaks), floor)]
         found = torch.cat([top.values, *sums, top.indices.float()], 1).cpu().numpy().astype(float)
         values, ending, total, tokens = np.split(found, [k, k + 1, k + 2], axis=1)

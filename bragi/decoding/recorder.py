@@ -15,7 +15,7 @@ from ..constraint.automaton import Constraint, State
 from ..constraint.reasons import ban_reason
 from .trace import Candidate, Step
 
-# %% ../../nbs/decoding/recorder.ipynb #d964f887
+# %% ../../nbs/decoding/recorder.ipynb #f7391962
 TOP = 5
 
 
@@ -29,7 +29,7 @@ class Recorder:
 
     def record(self, logits: Tensor, mask: Tensor, overrode: Tensor | None = None) -> int:
         """Note one call of the mask, and return the record's number."""
-        probabilities = logits.float().softmax(-1)
+        probabilities, mask = logits.float().softmax(-1), mask > 0
         kept, top, self._width = probabilities * mask, min(TOP, logits.shape[1]), logits.shape[1]
         totals = [
             mask.sum(-1, dtype=torch.int32),

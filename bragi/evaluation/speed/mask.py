@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['FORMS', 'large_tokenizer', 'mask_figures']
 
-# %% ../../../nbs/evaluation/speed/mask.ipynb #a306cd1a
+# %% ../../../nbs/evaluation/speed/mask.ipynb #8a2d5f60
+import gc
 import time
 from collections.abc import Iterator
 from statistics import fmean
@@ -24,7 +25,7 @@ from ...logit_warpers import SyllableRestrictionWarper
 from ...metric_generator import MetricGenerator
 from ...verse.form import Form
 
-# %% ../../../nbs/evaluation/speed/mask.ipynb #3cc54682
+# %% ../../../nbs/evaluation/speed/mask.ipynb #629a4213
 FORMS = [Form([9, 4, 11, 3]), Form([7, 12, 0, 5, 8]), Form([13, 2, 10])]
 
 
@@ -69,6 +70,7 @@ def _race(tokenizer: Any, poems: dict[Form, list[str]], label: str) -> Iterator[
             yield from (Figure(f"{name}, {label}", unit, value) for unit, value in zip(("s", "MB"), cost))
     SyllableRestrictionWarper(tokenizer, [1], 0), guidance_matcher(tokenizer, 'start: "a"')
     times: dict[str, list[tuple[float, float]]] = {"new form": [], "mask, cold": [], "mask, warm": []}
+    gc.collect()  # or the first allocations would pay for everything built above
     for form, texts in poems.items():
         grammar, started = syllable_grammar(tokenizer, form), time.perf_counter()
         warper, between = SyllableRestrictionWarper(tokenizer, form, 0), time.perf_counter()
