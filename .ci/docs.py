@@ -11,8 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import unquote, urlsplit
 
+from nbdev.quarto_render import render_quarto
+
 ROOT = Path(__file__).resolve().parent.parent
 LINK = re.compile(r'(?:(?<=\]\()|(?<=href=")|(?<=src="))[^\s)"]+(?=[)"])')
+
+# nbdev's links to the source need a git host, and it names a notebook's own types as if they were a script's.
+UNHOSTED = re.compile(r"\[source\]\(/blob/[^)]*\)\{[^}]*\}|__main__\.(?=[A-Z_])")
 
 
 def links(page: Path) -> list[str]:
@@ -86,7 +91,10 @@ def main() -> None:
     if not shutil.which("quarto"):
         sys.exit("The docs need Quarto on the PATH. See CONTRIBUTING.md.")
     shutil.rmtree(ROOT / "_proc", ignore_errors=True)
-    subprocess.run([Path(sys.executable).with_name("nbdev-docs")], cwd=ROOT, check=True)
+    subprocess.run([Path(sys.executable).with_name("nbdev-proc-nbs")], cwd=ROOT, check=True)
+    for page in (ROOT / "_proc").rglob("*.ipynb"):
+        page.write_text(UNHOSTED.sub("", page.read_text(encoding="utf-8")), encoding="utf-8")
+    render_quarto(ROOT / "_proc", ROOT / "_site", n_workers=2)
     with TemporaryDirectory() as scratch:
         shutil.copytree(
             ROOT / "_proc", scratch, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".quarto", "*_files")

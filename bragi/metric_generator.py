@@ -36,7 +36,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #c57b9580
+# %% ../nbs/metric_generator.ipynb #b425cebd
 MAX_POEMS = 1_000_000
 
 
@@ -127,7 +127,9 @@ class MetricGenerator:
             self.model, tokens, room=min(most_steps, int(1.3 * sum(form.counts)) + 2 * len(form))
         )
         wanted = [*re.findall(r"[^\W\d_]+", topic or ""), *demands.require]
-        taste = Taste(constraint.index.speller, wanted, sampling.repetition, sampling.focus)
+        taste = Taste(
+            constraint.index.speller, wanted, sampling.repetition, sampling.focus, tokens if prompt is None else ()
+        )
         record = {
             "n": n,
             **vars(sampling),

@@ -8,6 +8,7 @@ format:
     code-overflow: wrap
 
 website:
+  title: bragi
   navbar:
     background: primary
     search: true
@@ -38,5 +39,3 @@ website:
       - {section: Training, contents: training/*.ipynb}
       - {section: Dashboards, contents: dashboards/*.ipynb}
       - {section: Evaluation, contents: evaluation/**/*.ipynb}
-
-metadata-files: [nbdev.yml]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Node', 'WordIndex', 'word_index']
 
-# %% ../../nbs/constraint/index.ipynb #eb96d03b
+# %% ../../nbs/constraint/index.ipynb #6fb77e10
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -22,9 +22,9 @@ from ..errors import BragiError
 from ..memory import collector_paused
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
-from ..verse.vocabulary import writing_words
+from ..verse.vocabulary import DANGLING, writing_words, zipf
 
-# %% ../../nbs/constraint/index.ipynb #d663b35e
+# %% ../../nbs/constraint/index.ipynb #30541a70
 class Node(NamedTuple):
     """A word in progress: its tokens so far, the words that they spell (the user's first), and longer ones ahead."""
 
@@ -34,24 +34,51 @@ class Node(NamedTuple):
     next_words: NDArray[np.intp]
 
 
-def _spelled(entries: Iterable[Entry], speller: Speller) -> tuple[list[Entry], list[list[int]], list[int], list[bool]]:
+def _is_trap(entry: Entry, first_token: bytes) -> bool:
+    """Whether a rare monosyllable starts like a dangling word. A model that wants "the" at a line's end gets "thefts"."""
+    start = first_token[1:].decode(errors="ignore")
+    return start in DANGLING and start != entry.key and entry.reading.syllables == 1 and zipf(entry.key) < 4
+
+
+def _spelled(
+    entries: Iterable[Entry], speller: Speller, picky: bool
+) -> tuple[list[Entry], list[list[int]], list[int], list[bool]]:
     """The entries that can be written, and for each spelling its tokens, its word and whether a space leads."""
     entries = list(entries)
     texts = [spelling for entry in entries for spelling in entry.spellings]
     owners = [number for number, entry in enumerate(entries) for _ in entry.spellings]
     rows = speller.spell([" " + text for text in texts]) + speller.spell(texts)
-    if unwritable := {owner for owner, row in zip(owners * 2, rows) if not row}:
-        return _spelled((entry for number, entry in enumerate(entries) if number not in unwritable), speller)
-    return entries, rows, owners * 2, [True] * len(texts) + [False] * len(texts)
+    dropped = {owner for owner, row in zip(owners * 2, rows) if not row}
+    for owner, row in zip(owners, rows) if picky else ():
+        if (
+            len(row) > 1
+            and entries[owner].reading.source == "dictionary"
+            and _is_trap(entries[owner], speller.pieces[row[0]])
+        ):
+            dropped.add(owner)
+    numbers = {old: new for new, old in enumerate(old for old in range(len(entries)) if old not in dropped)}
+    kept = [place for place, owner in enumerate(owners * 2) if owner in numbers]
+    renumbered = [numbers[owners[place % len(texts)]] for place in kept]
+    return (
+        [entries[old] for old in numbers],
+        [rows[place] for place in kept],
+        renumbered,
+        [place < len(texts) for place in kept],
+    )
 
 
 class WordIndex:
-    """The spellings of `entries`, after those of `base`, under one tokenizer."""
+    """The spellings of `entries`, after those of `base`, under one tokenizer. `picky` leaves out the traps."""
 
     def __init__(
-        self, speller: Speller, lexicon: Lexicon, entries: Iterable[Entry], base: "WordIndex | None" = None
+        self,
+        speller: Speller,
+        lexicon: Lexicon,
+        entries: Iterable[Entry],
+        base: "WordIndex | None" = None,
+        picky: bool = False,
     ) -> None:
-        kept, rows, owners, spaced = _spelled(entries, speller)
+        kept, rows, owners, spaced = _spelled(entries, speller, picky)
         self.speller = speller
         self.table: WordTable = WordTable(kept, lexicon, base.table if base else None)
         sizes = np.array([len(row) for row in rows], np.intp)
@@ -67,6 +94,9 @@ class WordIndex:
             self.owners, self.spaced = np.append(base.owners, self.owners), np.append(base.spaced, self.spaced)
         first = self.tokens[0].astype(np.intp) + 1
         self._starts = {False: (self.owners, first), True: (self.owners[self.spaced], first[self.spaced])}
+        whole = self.spaced & (self.tokens[1] < 0) if depth > 1 else self.spaced
+        self.word_of_token = np.full(len(speller.pieces) + 1, -1)  # for a token that is a space and a whole word
+        self.word_of_token[self.tokens[0, whole]] = self.owners[whole]
         self.node = lru_cache(maxsize=2**14)(self._node)
         self.start_tokens = lru_cache(maxsize=256)(self._start_tokens)
         self.start_mask = lru_cache(maxsize=128)(self._start_mask)
@@ -105,7 +135,7 @@ class WordIndex:
             mask[: len(starts)] += starts
         return torch.from_numpy(mask * np.inf).to(device)
 
-# %% ../../nbs/constraint/index.ipynb #b08aa728
+# %% ../../nbs/constraint/index.ipynb #2132d563
 _BUILDING = Lock()
 
 
@@ -123,7 +153,7 @@ def _index(speller: Speller, lexicon: Lexicon, words: tuple[str, ...] | None) ->
         made = [user_entry(clean(word).strip(), lexicon) for word in words]
         if None in made:
             raise BragiError(f"words must hold single words in letters; {words[made.index(None)]!r} cannot be written.")
-    return WordIndex(speller, lexicon, {entry.key: entry for entry in made if entry}.values())
+    return WordIndex(speller, lexicon, {entry.key: entry for entry in made if entry}.values(), picky=words is None)
 
 
 def word_index(tokenizer: Any, lexicon: Lexicon = DEFAULT_LEXICON, words: Sequence[str] | None = None) -> WordIndex:

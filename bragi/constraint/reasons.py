@@ -9,7 +9,7 @@ __all__ = ['ban_reason']
 from .automaton import Constraint, State
 from .index import Node
 
-# %% ../../nbs/constraint/reasons.ipynb #bade722f
+# %% ../../nbs/constraint/reasons.ipynb #6c858585
 def _against_word(constraint: Constraint, state: State, node: Node) -> str:
     if not node.words and not len(node.next_words):
         return "not a word"
@@ -44,6 +44,8 @@ def ban_reason(constraint: Constraint, state: State, token: int) -> str:
         return "too short" if ends and early else "punctuation"
     if state.node and not piece.startswith(b" "):
         return _against_word(constraint, state, constraint.index.node((*state.node.tokens, token)))
+    if after.node and after.node.words:  # it would end a word that is allowed only as the start of another
+        return _against_word(constraint, after, after.node)
     if after.node or (after.place and not piece.startswith(b" ")):
         return "not a word"
     return _against_word(constraint, after, constraint.index.node((token,)))

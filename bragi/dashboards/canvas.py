@@ -24,8 +24,8 @@ from ..plots import plot_ancestry, plot_budget, plot_masked, plot_masked_mass
 with needs_extra("lab"):
     import ipywidgets as widgets
 
-# %% ../../nbs/dashboards/canvas.ipynb #77679aa5
-_INK = "#7f7f7f"
+# %% ../../nbs/dashboards/canvas.ipynb #3089f470
+_INK = "#858585"
 _STYLE: Any = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _INK),
     "axes.facecolor": "none",
@@ -70,12 +70,12 @@ class Canvas(widgets.GridBox):
         )  # margins are shares of the width
         self._cursor.layout.margin, self._cursor.layout.display = f"{above:.2%} 0 {below:.2%} {left:.2%}", "block"
 
-# %% ../../nbs/dashboards/canvas.ipynb #414eaad8
+# %% ../../nbs/dashboards/canvas.ipynb #305acd38
 def trace_canvas(panels: int, dpi: int = 130) -> Canvas:
     """A canvas for the first `panels` plots of a trace."""
     height = 1.3 + 1.05 * panels
     return Canvas(
-        (7, height), panels, dpi=dpi, left=0.11, right=0.99, top=1 - 0.85 / height, bottom=0.45 / height, hspace=0.16
+        (7, height), panels, dpi=dpi, left=0.135, right=0.99, top=1 - 0.85 / height, bottom=0.45 / height, hspace=0.16
     )
 
 

@@ -14,7 +14,7 @@ from ..errors import BragiError
 from ..poem import Poem
 from ..verse.display import COLOURS, escape
 
-# %% ../../nbs/dashboards/explorer.ipynb #e7d88404
+# %% ../../nbs/dashboards/explorer.ipynb #6831a71c
 def _shown(token: str) -> str:
     return escape(token.replace("\n", "↵").replace(" ", "␣"))
 
@@ -38,7 +38,7 @@ def step_html(step: Step) -> str:
     """What the model wanted at a step, beside what it was allowed."""
     rows = "".join(_cells(wanted) + _cells(offered) for wanted, offered in zip_longest(step.wanted, step.offered))
     summary = (
-        f"Line {step.line} · {step.budget} syllables left · {step.allowed:,} tokens allowed · "
+        f"Line {step.line} · {step.budget} syllable{'s' * (step.budget != 1)} left · {step.allowed:,} tokens allowed · "
         f"{step.masked_mass:.0%} of the probability masked{' · the form overrode a ban' * step.overrode}"
     )
     heads = "".join(f'<b style="grid-column:span 2">{head}</b>' for head in ("The model wanted", "It was allowed"))

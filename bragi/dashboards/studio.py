@@ -58,19 +58,22 @@ def _close(widget: Any) -> None:
         _close(child)
     widget.close()
 
-# %% ../../nbs/dashboards/studio.ipynb #5a624163
+# %% ../../nbs/dashboards/studio.ipynb #74e95a0a
 class Studio(widgets.VBox):
     """A dashboard for writing with `generator`, by default the model in the settings. `poems` holds what it wrote."""
 
     def __init__(self, generator: MetricGenerator | None = None) -> None:
-        settings, small = load_settings(), {"width": "180px"}
+        settings, small = load_settings(), {"width": "190px"}
         self.generator, self.poems = generator or MetricGenerator.from_pretrained(), list[Poem]()
-        self.topic = widgets.Text(settings.topic, description="Topic", layout={"width": "364px"})
+        self.topic = widgets.Text(settings.topic, description="Topic", layout={"width": "384px"})
         self.form = widgets.Dropdown(
             options=[*NAMED_FORMS, _SONG], value=Form.named(settings.form).name, description="Form"
         )
         self.song = widgets.Textarea(
-            placeholder="Paste the words of a song", description="Song", rows=6, layout={"width": "364px"}
+            placeholder="Paste the words of a song",
+            description="Song",
+            rows=6,
+            layout={"width": "384px", "margin": "2px 24px 2px 2px"},
         )
         labels = {"stress": "its beats", "rhyme": "its rhymes", "refrains": "its repeats", "slant": "Allow near rhymes"}
         self.copy = {
@@ -103,6 +106,8 @@ class Studio(widgets.VBox):
             _row(widgets.Label("Also copy", layout={"margin": "2px 8px"}), *list(self.copy.values())[:3]),
             _row(self.word, self.count, self.correct),
         ])  # fmt: skip
+        for control in (self.topic, self.song, self.word, self.count, self.particles, self.temperature, self.forbid):
+            control.style.description_width = "92px"
         about = f"<b>bragi Studio</b> · {escape(self.generator.name)} on {self.generator.device}"
         super().__init__([
             widgets.HTML(about),
@@ -110,7 +115,7 @@ class Studio(widgets.VBox):
             self._paste,
             _row(self.particles, self.temperature, self.seed, self.require, self.forbid),
             _row(self.write, self.again, self.stop, self.message),
-            widgets.HBox([self.result, self.keep], layout={"flex_flow": "row wrap", "grid_gap": "0 3em"}),
+            widgets.HBox([self.result, self.keep], layout={"flex_flow": "row wrap", "grid_gap": "0 3em", "margin": "14px 0"}),
             self.view,
             self.code,
         ])  # fmt: skip

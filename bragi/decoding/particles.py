@@ -22,8 +22,9 @@ from .taste import Taste, Tokens
 from .trace import Generation, Trace
 from ..errors import NaNLogitsError, OffFormError, number_from, whole
 
-# %% ../../nbs/decoding/particles.ipynb #4da70fa2
+# %% ../../nbs/decoding/particles.ipynb #5190476a
 Floats = NDArray[np.float64]
+_MISTAKEN = 5.0  # nats: nearly all of such a token's probability is for the word that it cannot be
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #cf99f226
+# %% ../../nbs/decoding/particles.ipynb #c2d00c9e
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -126,10 +127,19 @@ class Search:
         values = np.where((tokens == ends[0]) & (values > -np.inf), np.logaddexp(values, ending), values)
         return tokens.astype(np.int64), values - total
 
+    def _mistaken(self, live: Tokens, candidates: Tokens) -> NDArray[np.bool_]:
+        """The candidates that spell a banned word, and are allowed only as the start of another: cat, for cathedral."""
+        words = self.constraint.index.word_of_token.take(candidates, mode="clip")
+        mistaken = words >= 0
+        for row, particle in enumerate(live):
+            starts = self.constraint.moves(self.states[particle]).starts
+            mistaken[row] &= ~starts.words[words[row]] if starts else False
+        return mistaken
+
     def _advance(self, live: Tokens, logits: Tensor) -> Tokens:
         """Give every particle one more token, and return the row that each continues; -1 if it is finished."""
         candidates, logs = self._candidates(live, logits)
-        logs += self.taste(self.tokens[live], candidates)
+        logs += self.taste(self.tokens[live], candidates) - _MISTAKEN * self._mistaken(live, candidates)
         shares = _softmax(logs / max(self.sampling.temperature, 1e-6))
         if self.sampling.top_p < 1:
             ahead = (shares[:, None, :] * (shares[:, None, :] > shares[:, :, None])).sum(-1)

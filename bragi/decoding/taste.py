@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..constraint.tokens import Speller
 from ..verse.stress import weight
 
-# %% ../../nbs/decoding/taste.ipynb #50ea18b2
+# %% ../../nbs/decoding/taste.ipynb #22ab0ed5
 Tokens = NDArray[np.int64]
 
 
@@ -37,7 +37,12 @@ def _stems(speller: Speller) -> tuple[Tokens, NDArray[np.float64], dict[str, int
 class Taste:
     """Nats to add: minus `repetition` for a word said before, plus `focus` for the first use of a `wanted` word."""
 
-    def __init__(self, speller: Speller, wanted: Sequence[str], repetition: float, focus: float) -> None:
+    def __init__(
+        self, speller: Speller, wanted: Sequence[str], repetition: float, focus: float, examples: Sequence[int] = ()
+    ) -> None:
+        self._copied: dict[tuple[int, ...], list[int]] = {}  # what follows each three tokens of the prompt's examples
+        for place in range(3, len(examples)):
+            self._copied.setdefault(tuple(examples[place - 3 : place]), []).append(examples[place])
         self._stems, self._matter, numbers, self.line_breaks = _stems(speller)
         self._repetition, self._blank = repetition, numbers[""]
         content = [word for word in wanted if weight(word.lower()) == 4]
@@ -56,4 +61,7 @@ class Taste:
         said = same.sum(-1)
         after_same = (recent[:, :-1] == recent[:, -1:]) & (recent[:, -1:] != self._blank)
         pairs = (same[:, :, 1:] & after_same[:, None, :]).any(-1) & (self._stems[candidates] != self._blank)
+        for row, last in enumerate(history[:, -3:].tolist()):
+            if following := self._copied.get(tuple(last)):
+                pairs[row] |= np.isin(candidates[row], following)
         return self._bonus[candidates] * (said == 0) - self._repetition * (said * self._matter[candidates] + pairs)

@@ -107,8 +107,9 @@ def _word_moves(text: str, readings: tuple[Reading, ...], elide: bool) -> tuple[
     moves = _shared_moves(tuple((strain(key, reading.stress), price) for reading, price in choices))
     return moves, [reading for reading, _ in choices]
 
-# %% ../../nbs/verse/meter.ipynb #dd3cae80
+# %% ../../nbs/verse/meter.ipynb #b0031015
 _PULL = 2.0  # the discount for a line's length, if every other line has that length
+_TRAILING = 0.9  # for a last word that gets no beat
 _BEAM = 2.5  # a path this much dearer than the best is dropped
 
 
@@ -132,6 +133,7 @@ def _endings(words: Sequence[Word], meter: str | None, elide: bool) -> dict[int,
     endings: dict[int, tuple[float, Any]] = {}
     for (gap, change), (price, trail) in paths.items():
         price += _METERS[meter].closing[gap % 4] + (_OPENING <= gap < _INVERTED)  # a line needs a beat
+        price += _TRAILING * (trail[2] == "0")
         if price < endings.get(plain + change, (inf,))[0]:
             endings[plain + change] = (price, trail)
     return endings
