@@ -248,8 +248,8 @@ def test_nan_logits_raise(llama):
 def test_running_out_of_context_raises(llama):
     g = MetricGenerator(tiny_llama(llama.tokenizer, max_position_embeddings=24), llama.tokenizer)
     for write in (
-        lambda: g.compose(prompt="so", form=[30], words=["time"]),
-        lambda: g("so", form=[30], words=["time"]),
+        lambda: g.compose(prompt="so", form=[16], words=["time"]),
+        lambda: g("so", form=[16], words=["time"]),
     ):
         with pytest.raises(BragiError, match="context window ran out"):
             write()

@@ -18,7 +18,7 @@ from .stress import fits, shape
 from .text import clean
 from .words import read_words
 
-# %% ../../nbs/verse/vocabulary.ipynb #5024f3ef
+# %% ../../nbs/verse/vocabulary.ipynb #e09bcf38
 LEAST_ZIPF = 2.5  # a Zipf value of 3 is once in a million words, and each step is ten times as often
 _SHORT_WORDS = frozenset(
     """a i ah am an as at aw be by do go ha he hi if in is it me my no of oh on or ox so to up us we ye
@@ -44,7 +44,7 @@ _LEFT_OUT = re.compile(
     r"corp|dept|blvd|sept|prof|capt|gov't|cont|comm|calif|approx|https?|asap|didn|doesn|wasn|hasn|aren|couldn|wouldn|"
     r"dont|cant|wont|didnt|thats|doin|goin|gettin|nothin|somethin|lookin|talkin|comin|feat|univ|assn|proc|admin|ware|"
     r"\w*fuck\w*|\w*shit(?:s|ty|ting)?|cunts?|nigg(?:er|a)s?|faggots?|kikes?|chinks?|spics?|dykes?|coons?|gooks?|"
-    r"porn\w*|retard(?:s|ed)?|whores?|sluts?|bitch\w*|twats?|assholes?|dicks?|cocks?|tits|puss(?:y|ies)|rap(?:e[sd]?|ing|ists?))"
+    r"mc\w+|porn\w*|retard(?:s|ed)?|whores?|sluts?|bitch\w*|twats?|assholes?|dicks?|cocks?|tits|puss(?:y|ies)|rap(?:e[sd]?|ing|ists?))"
 )
 _CONTRACTION = re.compile(
     r"[a-z]{3,}'s|[a-z]+n't|(?:i|you|he|she|it|we|they|who|that|there)'(?:s|m|d|ll|re|ve)|o'[a-z]+"
@@ -61,7 +61,7 @@ def _is_word(word: str, phones: str) -> bool:
         return word in _SHORT_WORDS
     vowels = len(re.findall("[aeiouy]", word))  # initials have more syllables than vowels; "rhythm" is the exception
     spoken = phones.count("0") + phones.count("1") + phones.count("2")
-    return word.isalpha() and vowels > 0 and spoken <= vowels + bool(re.search("(?:s|th)ms?$|^mc", word))
+    return word.isalpha() and vowels > 0 and spoken <= vowels + bool(re.search("(?:s|th)ms?$", word))
 
 
 def zipf(word: str) -> float:
