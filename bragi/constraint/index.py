@@ -24,7 +24,7 @@ from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
 from ..verse.vocabulary import DANGLING, writing_words, zipf
 
-# %% ../../nbs/constraint/index.ipynb #30541a70
+# %% ../../nbs/constraint/index.ipynb #e057fc99
 class Node(NamedTuple):
     """A word in progress: its tokens so far, the words that they spell (the user's first), and longer ones ahead."""
 
@@ -35,7 +35,7 @@ class Node(NamedTuple):
 
 
 def _is_trap(entry: Entry, first_token: bytes) -> bool:
-    """Whether a rare monosyllable starts like a dangling word. A model that wants "the" at a line's end gets "thefts"."""
+    """Whether a rare monosyllable starts like a dangling word: wanting "the" at a line's end, a model gets thefts."""
     start = first_token[1:].decode(errors="ignore")
     return start in DANGLING and start != entry.key and entry.reading.syllables == 1 and zipf(entry.key) < 4
 

@@ -58,7 +58,7 @@ def _close(widget: Any) -> None:
         _close(child)
     widget.close()
 
-# %% ../../nbs/dashboards/studio.ipynb #74e95a0a
+# %% ../../nbs/dashboards/studio.ipynb #62f595d9
 class Studio(widgets.VBox):
     """A dashboard for writing with `generator`, by default the model in the settings. `poems` holds what it wrote."""
 
@@ -108,6 +108,7 @@ class Studio(widgets.VBox):
         ])  # fmt: skip
         for control in (self.topic, self.song, self.word, self.count, self.particles, self.temperature, self.forbid):
             control.style.description_width = "92px"
+        apart = {"flex_flow": "row wrap", "grid_gap": "0 3em", "margin": "14px 0"}
         about = f"<b>bragi Studio</b> · {escape(self.generator.name)} on {self.generator.device}"
         super().__init__([
             widgets.HTML(about),
@@ -115,7 +116,7 @@ class Studio(widgets.VBox):
             self._paste,
             _row(self.particles, self.temperature, self.seed, self.require, self.forbid),
             _row(self.write, self.again, self.stop, self.message),
-            widgets.HBox([self.result, self.keep], layout={"flex_flow": "row wrap", "grid_gap": "0 3em", "margin": "14px 0"}),
+            widgets.HBox([self.result, self.keep], layout=apart),
             self.view,
             self.code,
         ])  # fmt: skip

@@ -22,7 +22,7 @@ from ..errors import BragiError
 from ..verse.scansion import scan
 from ..verse_parsers import poesy_poem
 
-# %% ../../nbs/evaluation/parsers.ipynb #a104fbe8
+# %% ../../nbs/evaluation/parsers.ipynb #e774935a
 class Parse(NamedTuple):
     """What a parser says of each line."""
 
@@ -61,7 +61,7 @@ def score_parser(name: str, lines: list[dict[str, Any]], stanzas: list[dict[str,
     parse, poems = PARSERS[name], defaultdict(list)
     for row in lines:
         poems[row["source"], row["poem"]].append(row)
-    parse("A snorfling line to load the dictionaries", True)
+    parse("Snorfling gribbles plim", True)  # loads each parser's dictionaries, and bragi's lists of other languages
     counts = stresses = 0
     aligned: list[bool] = []
     started = time.perf_counter()

@@ -82,7 +82,7 @@ def _overridden(value: Override, usual: Sequence[Reading]) -> Reading:
     stress = value if isinstance(value, str) else like.stress.ljust(count, "0")[:count]
     return Reading(like.phones, stress if isinstance(value, str) or "1" in stress else stress[:-1] + "1", "override")
 
-# %% ../../nbs/verse/lexicon.ipynb #7862ff4b
+# %% ../../nbs/verse/lexicon.ipynb #1a05fdd0
 class Lexicon:
     """How words are said, and what they cost.
 
@@ -103,6 +103,9 @@ class Lexicon:
         self.cost_function = cost
         self._given = {fold(clean(word)): value for word, value in ((self.dictionary or {}) | self.overrides).items()}
         self._readings = lru_cache(maxsize=2**17)(self._read)
+
+    def __repr__(self) -> str:
+        return f"Lexicon({self.overrides or ''})"
 
     def __contains__(self, word: str) -> bool:
         """Whether `word` is listed, rather than derived or guessed."""
