@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'MetricGenerator']
 
-# %% ../nbs/metric_generator.ipynb #3fd8030f
+# %% ../nbs/metric_generator.ipynb #f7b728b5
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,10 +20,9 @@ from transformers import LogitsProcessorList
 from .constraint.automaton import Constraint
 from .constraint.demands import Demands
 from .decoding.batches import distinct_drafts
-from .decoding.compiled import CompiledStepper
 from .decoding.options import encode_prompt, generation_options, left_padded
 from .decoding.particles import Sampling, Search
-from .decoding.stepper import Stepper
+from .decoding.replay import stepping
 from .decoding.taste import Taste
 from .errors import BragiError, FormError, NaNLogitsError, OffFormError, strings, whole
 from .loading import as_causal_lm, context_window, load_model, pick_device
@@ -36,7 +35,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #b425cebd
+# %% ../nbs/metric_generator.ipynb #7ab76a43
 MAX_POEMS = 1_000_000
 
 
@@ -101,8 +100,8 @@ class MetricGenerator:
         """`n` different poems about `topic`, the best first.
 
         `prompt` replaces the one made from the topic. `literary_device` asks for one, such as "simile". `options` are
-        those of `Sampling` and `Demands`. `batch_size` caps the rows decoded at once, and `compile` runs the step
-        through `torch.compile`. `on_step` is called with the `Search` after every token, and can stop it by raising.
+        those of `Sampling` and `Demands`. `batch_size` caps the rows decoded at once, and `compile` fuses the step
+        with `torch.compile`. `on_step` is called with the `Search` after every token, and can stop it by raising.
         """
         if form is None:
             raise FormError("compose needs a form: a name such as 'haiku', a budget, or Form.from_text(song).")
@@ -123,9 +122,7 @@ class MetricGenerator:
         constraint = Constraint(self.tokenizer, form, self._end_tokens(), demands, self.lexicon, context, choosy=True)
         tokens = encode_prompt(self.tokenizer, text)
         most_steps = self._room(len(tokens), [constraint])
-        stepper = (CompiledStepper if compile else Stepper)(
-            self.model, tokens, room=min(most_steps, int(1.3 * sum(form.counts)) + 2 * len(form))
-        )
+        expected = min(most_steps, int(1.3 * sum(form.counts)) + 2 * len(form))
         wanted = [*re.findall(r"[^\W\d_]+", topic or ""), *demands.require]
         taste = Taste(
             constraint.index.speller, wanted, sampling.repetition, sampling.focus, tokens if prompt is None else ()
@@ -137,15 +134,25 @@ class MetricGenerator:
             **{name: value for name, value in extra.items() if value is not None},
         }
         poems = []
-        for draft in distinct_drafts(
-            stepper, constraint, taste, sampling, n, seed, most_steps, trace, batch_size, progress, on_step
-        ):
-            verse = self._checked(draft.tokens, constraint)
-            poems.append(
-                Poem(
-                    verse, form, draft.score, topic, text, self.name, seed, record, self.lexicon.overrides, draft.trace
+        with stepping(self.model, tokens, expected, constraint.opening(min(most_steps - 1, 256)), compile) as stepper:
+            for draft in distinct_drafts(
+                stepper, constraint, taste, sampling, n, seed, most_steps, trace, batch_size, progress, on_step
+            ):
+                verse = self._checked(draft.tokens, constraint)
+                poems.append(
+                    Poem(
+                        verse,
+                        form,
+                        draft.score,
+                        topic,
+                        text,
+                        self.name,
+                        seed,
+                        record,
+                        self.lexicon.overrides,
+                        draft.trace,
+                    )
                 )
-            )
         return sorted(poems, key=lambda poem: -(poem.score or 0))
 
     def prompt_for(

@@ -17,6 +17,7 @@ from bragi import MetricGenerator
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -78,12 +79,12 @@ def gpt2_tokenizer():
 
 @pytest.fixture(scope="session")
 def llama(sentencepiece_tokenizer):
-    return MetricGenerator(tiny_llama(sentencepiece_tokenizer), sentencepiece_tokenizer)
+    return MetricGenerator(tiny_llama(sentencepiece_tokenizer), sentencepiece_tokenizer, DEVICE)
 
 
 @pytest.fixture(scope="session")
 def merging(merging_tokenizer):
-    return MetricGenerator(tiny_llama(merging_tokenizer), merging_tokenizer)
+    return MetricGenerator(tiny_llama(merging_tokenizer), merging_tokenizer, DEVICE)
 
 
 @pytest.fixture(scope="session")

@@ -8,14 +8,10 @@ import numpy as np
 import pytest
 import torch
 from conftest import tiny_llama
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from bragi import BragiError, Form, MetricGenerator, Poem, scan
 from bragi.__main__ import main
-from bragi.decoding.compiled import CompiledStepper
-from bragi.decoding.stepper import Stepper
 from bragi.decoding.trace import Trace
-from bragi.decoding.twin import _PLAIN_ATTENTION, can_share_prompt
 from bragi.logit_warpers import SyllableRestrictionWarper
 from bragi.plots import plot_ancestry, plot_budget, plot_masked, plot_masked_mass
 from bragi.verse.form import NAMED_FORMS
@@ -164,49 +160,6 @@ def test_a_trace_and_its_plots_match_a_recount(llama, way):
 
 def test_a_trace_records_an_overridden_ban(llama):
     assert llama("so", form=[2], min_new_tokens=40, trace=True).trace.steps[-1].overrode
-
-
-def small_model(family, **more):
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "vocab_size": 64,
-    }
-    grouped = (
-        {} if family in ("gpt2", "gpt_neox", "opt", "bloom", "mamba") else {"num_key_value_heads": 2, "head_dim": 8}
-    )
-    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
-    sizes = {name: size for name, size in sizes.items() if (name, family) != ("intermediate_size", "mamba")}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | grouped | ids | more)).eval()
-
-
-@pytest.mark.parametrize(
-    ("family", "more", "kind"),
-    [
-        *((family, {"sliding_window": None} if family == "mistral" else {}, Stepper) for family in _PLAIN_ATTENTION),
-        ("mistral", {"sliding_window": 4}, Stepper),
-        ("gemma2", {"sliding_window": 4}, Stepper),
-        ("bloom", {}, Stepper),
-        ("mamba", {}, Stepper),
-        ("llama", {"hidden_size": 512, "intermediate_size": 512, "initializer_range": 0.02}, Stepper),
-        ("llama", {}, lambda *given: CompiledStepper(*given, backend="aot_eager")),
-    ],
-)
-@torch.no_grad()
-def test_stepping_gives_the_logits_of_a_full_pass(family, more, kind):
-    model, draw = small_model(family, **more), random.Random(0)
-    assert can_share_prompt(model) == (family in _PLAIN_ATTENTION)
-    stepper = kind(model, [3, 4, 5], 2)
-    for _ in range(2):
-        rows = [[3, 4, 5]] * len(stepper.start(5))
-        for size in (5, 5, 3, 4, 4, 1):
-            sources, tokens = draw.choices(range(len(rows)), k=size), draw.choices(range(3, 64), k=size)
-            rows = [[*rows[source], token] for source, token in zip(sources, tokens)]
-            torch.testing.assert_close(
-                stepper.step(sources, tokens), model(torch.tensor(rows)).logits[:, -1], atol=2e-4, rtol=0
-            )
 
 
 def test_an_interrupt_leaves_the_generator_whole(llama):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Progress', 'Moves', 'State', 'Constraint', 'masks']
 
-# %% ../../nbs/constraint/automaton.ipynb #3916cebf
+# %% ../../nbs/constraint/automaton.ipynb #4438d295
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,11 +17,11 @@ import torch
 
 from .demands import Demands
 from .gaps import Gap, Gaps
-from .index import Node, word_index
+from .index import Node, sent_to, word_index
 from .lines import Goal, Owed, WordSet
 from .plan import Plan
 from .table import kind
-from ..errors import BragiError, FormError
+from ..errors import BragiError, FormError, OffFormError
 from ..verse.form import Form
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
 from ..verse.phones import Reading
@@ -69,7 +69,7 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #7f8ba4a4
+# %% ../../nbs/constraint/automaton.ipynb #1c28802b
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -178,6 +178,25 @@ class Constraint:
             return State(progress, state.missing, state.place, state.text + pieces[token], state.word, node)
         return self._after_gap(state.finished_word or state, token)
 
+    def after(self, state: State, token: int) -> State:
+        """The state after a token that was chosen under the mask."""
+        if (following := self.advance(state, token)) is None:
+            raise OffFormError(
+                f"Line {state.line + 1} cannot go on from {self.text(state)[-40:]!r}: the model can write none of the"
+                " tokens that fit. Check that the tokenizer is the model's own."
+            )
+        return following
+
+    def opening(self, most: int) -> list[int]:
+        """The tokens with which every poem must start, up to `most` of them."""
+        tokens: list[int] = []
+        state = self.start
+        while len(tokens) < most and not (moves := self.moves(state)).starts and len(set(moves.tokens)) == 1:
+            if (state := self.after(state, moves.tokens[0])).done:
+                break
+            tokens.append(moves.tokens[0])
+        return tokens
+
     def _after_gap(self, state: State, token: int) -> State:
         gap, line, progress = self.gap_after(state), self.plan.lines[state.line], state.progress
         if (written := gap.moves(state.gap).get(token)) is None:  # the end token
@@ -215,7 +234,7 @@ class Constraint:
             ceil(count * most) + end + 8 for count in counts
         )
 
-# %% ../../nbs/constraint/automaton.ipynb #21e148a5
+# %% ../../nbs/constraint/automaton.ipynb #3e3379de
 def masks(
     constraints: Sequence[Constraint], states: Sequence[State | None], width: int, device: torch.device
 ) -> torch.Tensor:
@@ -226,5 +245,5 @@ def masks(
         bases.append(constraint.index.start_mask(starts and starts.packed, spaced, width, device))
         singles += [row * width + token for token in tokens if token < width]
     mask = torch.stack(bases)
-    mask.view(-1).index_fill_(0, torch.from_numpy(np.array(singles, np.int64)).to(device), torch.inf)
+    mask.view(-1).index_fill_(0, sent_to(device, np.array(singles, np.int64)), torch.inf)
     return mask

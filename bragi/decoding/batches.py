@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rows_that_fit', 'distinct_drafts']
 
-# %% ../../nbs/decoding/batches.ipynb #21a137ff
+# %% ../../nbs/decoding/batches.ipynb #a09e5871
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -14,23 +14,24 @@ from tqdm.auto import tqdm
 
 from ..constraint.automaton import Constraint
 from .particles import Draft, Sampling, Search
-from .stepper import Stepper
+from .replay import AnyStepper
 from .taste import Taste
 from ..errors import FormError
 
-# %% ../../nbs/decoding/batches.ipynb #a021ca71
+# %% ../../nbs/decoding/batches.ipynb #64b43df8
 _PATIENCE = 64  # repeats in a row before giving up
 
 
-def rows_that_fit(stepper: Stepper) -> int:
+def rows_that_fit(stepper: AnyStepper) -> int:
     """How many rows to decode at once: half the free memory of a GPU, or 1.5 GB."""
-    on_gpu = stepper.device.type == "cuda"
-    memory = torch.cuda.mem_get_info(stepper.device)[0] // 2 if on_gpu else 1_500_000_000
-    return min(memory // stepper.bytes_per_row, 512 if on_gpu else 128)
+    if (device := stepper.device).type != "cuda":
+        return min(1_500_000_000 // stepper.bytes_per_row, 128)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(free // 2 // stepper.bytes_per_row, 512)
 
 
 def distinct_drafts(
-    stepper: Stepper,
+    stepper: AnyStepper,
     constraint: Constraint,
     taste: Taste,
     sampling: Sampling,

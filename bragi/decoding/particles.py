@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Floats', 'Sampling', 'Draft', 'Search']
 
-# %% ../../nbs/decoding/particles.ipynb #bebc9cce
+# %% ../../nbs/decoding/particles.ipynb #c649e28d
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..constraint.automaton import Constraint, State, masks
 from .recorder import Recorder
-from .stepper import Stepper
+from .replay import AnyStepper
 from .taste import Taste, Tokens
 from .trace import Generation, Trace
 from ..errors import NaNLogitsError, OffFormError, number_from, whole
@@ -64,13 +64,13 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #c2d00c9e
+# %% ../../nbs/decoding/particles.ipynb #e00b69a1
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
     def __init__(
         self,
-        stepper: Stepper,
+        stepper: AnyStepper,
         constraint: Constraint,
         taste: Taste,
         sampling: Sampling,
@@ -97,13 +97,18 @@ class Search:
     def run(self, most_steps: int, on_step: Callable[["Search"], object]) -> list[Draft]:
         """Decode until every particle is finished, and return the best of each population."""
         live = np.arange(len(self.states))  # the particle in each of the model's rows
-        logits = self.stepper.start(len(live))
+        known = self.stepper.start(len(live))[:, None].expand(-1, len(live), -1)
+        logits = known[0]
         for step in range(1, most_steps + 1):
-            sources = self._advance(live, logits)
+            live = _seated(sources := self._choose(live, logits))
+            if step < len(known):
+                logits = known[step]
+            elif len(live) and step < most_steps:
+                logits = self.stepper.step(sources[live].tolist(), self.tokens[live, -1].tolist())
+            self.states = [self.constraint.after(*each) for each in zip(self.states, self.tokens[:, -1].tolist())]
             on_step(self)
-            if not len(live := _seated(sources)) or step == most_steps:
+            if not len(live):
                 break
-            logits = self.stepper.step(sources[live].tolist(), self.tokens[live, -1].tolist())
         drafts = [self.best(population) for population in range(self.shape[0])]
         if any(draft.tokens[-1] not in self.constraint.end_tokens for draft in drafts):
             raise OffFormError(
@@ -136,8 +141,8 @@ class Search:
             mistaken[row] &= ~starts.words[words[row]] if starts else False
         return mistaken
 
-    def _advance(self, live: Tokens, logits: Tensor) -> Tokens:
-        """Give every particle one more token, and return the row that each continues; -1 if it is finished."""
+    def _choose(self, live: Tokens, logits: Tensor) -> Tokens:
+        """Choose every particle's next token, and return the row that each continues; -1 if it is finished."""
         candidates, logs = self._candidates(live, logits)
         logs += self.taste(self.tokens[live], candidates) - _MISTAKEN * self._mistaken(live, candidates)
         shares = _softmax(logs / max(self.sampling.temperature, 1e-6))
@@ -161,9 +166,7 @@ class Search:
         chosen = np.full(len(rows), -1)
         chosen[active] = candidates[rows[active], picks]
         self.tokens = np.column_stack([self.tokens[parents], chosen])
-        for particle, token in zip(active.tolist(), chosen[active].tolist()):
-            self.states[particle] = self.constraint.advance(self.states[particle], token) or self.states[particle]
-        return np.where([state.done for state in self.states], -1, rows)
+        return np.where((chosen[:, None] == self.constraint.end_tokens).any(1), -1, rows)
 
     def progress(self) -> Floats:
         """The syllables that each particle has written."""

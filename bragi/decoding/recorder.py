@@ -15,7 +15,7 @@ from ..constraint.automaton import Constraint, State
 from ..constraint.reasons import ban_reason
 from .trace import Candidate, Step
 
-# %% ../../nbs/decoding/recorder.ipynb #f7391962
+# %% ../../nbs/decoding/recorder.ipynb #d2a3e8aa
 TOP = 5
 
 
@@ -52,7 +52,7 @@ class Recorder:
     def _step(self, constraint: Constraint, state: State, record: list[float], token: int) -> tuple[Step, State]:
         (allowed, kept, overrode), top = record[:3], (len(record) - 3) // 4
         columns = [record[start : start + top] for start in range(3, len(record), top)]
-        after, shown = constraint.advance(state, token) or state, constraint.index.speller.shown
+        after, shown = constraint.after(state, token), constraint.index.speller.shown
         wanted = [Candidate(shown(int(t)), p, ban_reason(constraint, state, int(t))) for p, t in zip(*columns[:2]) if p]
         offered = [Candidate(shown(int(t)), p / kept) for p, t in zip(*columns[2:]) if p]
         text = constraint.text(after)[len(constraint.text(state)) :]

@@ -85,11 +85,12 @@ def decoding_figures(g: MetricGenerator) -> Iterator[Figure]:
     call = [partial(g, "A poem:\n", form=FORM, num_beams=4, trace=trace) for trace in (True, False)]
     yield Figure("a call with 4 beams and a trace, against without", "s", *in_turn(*call))
 
-# %% ../../../nbs/evaluation/speed/decoding.ipynb #15abfa49
+# %% ../../../nbs/evaluation/speed/decoding.ipynb #d292926c
 _TINY = """from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from bragi import MetricGenerator
 t = AutoTokenizer.from_pretrained(given)
-g = MetricGenerator(LlamaForCausalLM(LlamaConfig(len(t), 16, 32, 1, 2)), t)
+sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+g = MetricGenerator(LlamaForCausalLM(LlamaConfig(vocab_size=len(t), **sizes)), t)
 g.compose("x", [1], particles=1)"""
 
 
