@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'MetricGenerator']
 
-# %% ../nbs/metric_generator.ipynb #f7b728b5
+# %% ../nbs/metric_generator.ipynb #7da7a32a
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +24,7 @@ from .decoding.batches import distinct_drafts
 from .decoding.options import encode_prompt, generation_options, left_padded
 from .decoding.particles import Sampling, Search
 from .decoding.replay import stepping
+from .decoding.static import NOT_RECORDING
 from .decoding.taste import Taste
 from .errors import BragiError, FormError, NaNLogitsError, OffFormError, strings, whole
 from .loading import as_causal_lm, context_window, load_model, pick_device
@@ -35,7 +37,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #7ab76a43
+# %% ../nbs/metric_generator.ipynb #49862730
 MAX_POEMS = 1_000_000
 
 
@@ -215,14 +217,16 @@ class MetricGenerator:
         """A call's prompts, its forms, and for each prompt the text whose words may be written."""
         if sum(each is not None for each in (text_init, syllable_budget, form)) != 1:
             raise FormError("Give exactly one of text_init, syllable_budget and form.")
-        songs = [] if text_init is None else strings(text_init, "text_init")
-        forms = [self._template(song) for song in songs] or as_forms(syllable_budget if form is None else form)
+        songs = [] if text_init is None else [self._read(song) for song in strings(text_init, "text_init")]
+        if not all(budget for budget, _ in songs):
+            raise FormError("text_init has no line of verse. Give the words of a song, or a syllable_budget.")
+        forms = [Form(budget) for budget, _ in songs] or as_forms(syllable_budget if form is None else form)
         prompts = strings(prompt, "prompt") * (len(forms) if isinstance(prompt, str) else 1)
         if not prompts or len(forms) not in (1, len(prompts)):
             raise FormError(
                 f"There are {len(prompts)} prompts and {len(forms)} forms. Give one form, or one for each prompt."
             )
-        sung = [" ".join(line.text for line in scan(song, lexicon=self.lexicon).lines) for song in songs] or [""]
+        sung = [words for _, words in songs] or [""]
         return prompts, forms, [f"{text}\n{sung[place % len(sung)]}" for place, text in enumerate(prompts)]
 
     def _generate(
@@ -264,9 +268,9 @@ class MetricGenerator:
             )
         config.max_length, config.max_new_tokens, self._new_line_token = None, min(room, limit), demands.new_line_token
         rest["logits_processor"] = LogitsProcessorList([*(rest.get("logits_processor") or ()), warper])
-        rows = self.model.generate(
-            **left_padded(encoded, config.pad_token_id, self.device), generation_config=config, **rest
-        )[:, length:]
+        inputs = left_padded(encoded, config.pad_token_id, self.device)
+        with NOT_RECORDING if config.do_sample and self.device.type == "cuda" else nullcontext():
+            rows = self.model.generate(**inputs, generation_config=config, **rest)[:, length:]
         if warper.saw_nan:
             raise NaNLogitsError
         cause = (
@@ -291,19 +295,16 @@ class MetricGenerator:
             if (ids := torch.as_tensor(text).squeeze()).ndim > 1:
                 raise BragiError(f"calculate_syllable_budget takes one row of ids, not {len(ids)}.")
             text = self._decode(ids.view(-1).tolist(), self._end_tokens(), new_line_token or self._new_line_token)
-        budget = self._budget(text)
+        budget = self._read(text)[0]
         return torch.tensor(budget, dtype=torch.float32) if pt else budget
 
-    def _budget(self, text: str) -> list[int]:
-        if self.verse_handler:
-            return self.verse_handler.describe(text)[0]
+    def _read(self, text: str) -> tuple[list[int], str]:
+        """The budget of a text, and its words."""
         lines = scan(text, lexicon=self.lexicon).lines
-        return with_breaks([line.cost(self.lexicon) for line in lines], lines)
-
-    def _template(self, song: str) -> Form:
-        if not (budget := self._budget(song)):
-            raise FormError("text_init has no line of verse. Give the words of a song, or a syllable_budget.")
-        return Form(budget)
+        own = with_breaks([line.cost(self.lexicon) for line in lines], lines)
+        return self.verse_handler.describe(text)[0] if self.verse_handler else own, " ".join(
+            line.text for line in lines
+        )
 
     def _end_tokens(self, own: Any = None) -> list[int]:
         return end_tokens(own, self.tokenizer.eos_token_id, self.model.generation_config.eos_token_id)

@@ -112,7 +112,7 @@ def plot_ancestry(trace: Trace, ax: Axes | None = None) -> Axes:
     ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     return ax
 
-# %% ../nbs/plots.ipynb #97d3dd8e
+# %% ../nbs/plots.ipynb #274d28d5
 def plot_deviations(results: pd.DataFrame, ax: Axes | None = None, by: str = "decoder", most: int = 4) -> Axes:
     """For each group of a sweep, the share of lines at each deviation. The ends gather everything beyond `most`."""
     ax = _axes(ax, "syllables over the form's count", "share of lines")
@@ -154,9 +154,9 @@ def plot_summary(summary: pd.DataFrame, ax: Axes | None = None, measure: str = "
     return ax
 
 
-def plot_loss(history: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """Training and validation loss by step."""
-    ax = _axes(ax, "step", "loss")
+def plot_loss(history: Any, ax: Axes | None = None) -> Axes:
+    """Training and validation loss by step, from a `Run` or its history."""
+    ax, history = _axes(ax, "step", "loss"), getattr(history, "history", history)
     ax.plot(history.step, history.train_loss, color=BLUE, linewidth=0.8, label="training")
     validated = history.dropna(subset="val_loss")
     ax.plot(validated.step, validated.val_loss, "o--", color=ORANGE, markersize=4, label="validation")
@@ -164,9 +164,9 @@ def plot_loss(history: pd.DataFrame, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_learning_rate(history: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    """The learning rate by step."""
-    ax = _axes(ax, "step", "learning rate")
+def plot_learning_rate(history: Any, ax: Axes | None = None) -> Axes:
+    """The learning rate by step, from a `Run` or its history."""
+    ax, history = _axes(ax, "step", "learning rate"), getattr(history, "history", history)
     ax.plot(history.step, history.learning_rate, color=GREEN)
     ax.set_ylim(bottom=0)
     return ax

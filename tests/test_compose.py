@@ -138,7 +138,7 @@ def test_a_trace_and_its_plots_match_a_recount(llama, way):
     ids = torch.tensor([start + [step.token_id for step in poem.trace.steps]])
     warper = SyllableRestrictionWarper(llama.tokenizer, poem.form, len(start), allow_dangling=way != "beams")
     with torch.no_grad():
-        logits = llama.model(ids).logits[0, len(start) - 1 : -1]
+        logits = llama.model(ids.to(llama.device)).logits[0, len(start) - 1 : -1].cpu()
     banned = torch.cat([warper(ids[:, : len(start) + step], row[None]).isinf() for step, row in enumerate(logits)])
     assert plot_masked(poem.trace).lines[0].get_ydata().tolist() == banned.sum(1).tolist()
     assert plot_masked_mass(poem.trace).lines[0].get_ydata() == pytest.approx(
@@ -196,6 +196,13 @@ def test_nan_logits_raise(llama):
     for write in (lambda: g.compose("rain", [3]), lambda: g("so", form=[3], do_sample=True)):
         with pytest.raises(BragiError, match="NaN"):
             write()
+
+
+def test_a_token_that_the_model_lacks_raises(merging):
+    g = MetricGenerator(tiny_llama(merging.tokenizer), merging.tokenizer)
+    g.model.lm_head = torch.nn.Linear(32, 300)
+    with pytest.raises(BragiError, match="Line 1 cannot go on"):
+        g.compose(prompt="a", form=[2], words=["people"], particles=1)
 
 
 def test_running_out_of_context_raises(llama):

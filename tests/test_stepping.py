@@ -4,13 +4,14 @@ import copy
 import gc
 import random
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from conftest import DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from bragi import MetricGenerator
+from bragi import MetricGenerator, scan
 from bragi.decoding import replay
 from bragi.decoding.replay import ReplayStepper, replay_key
 from bragi.decoding.stepper import Stepper
@@ -154,12 +155,9 @@ def test_a_gpu_writes_the_poems_of_a_cpu(merging):
 
 
 @needs_cuda
-def test_recording_leaves_another_thread_its_random_numbers():
-    from concurrent.futures import ThreadPoolExecutor
-
-    model, draws = small_model("llama"), 0
+def test_one_thread_samples_while_another_records(merging):
     with ThreadPoolExecutor(1) as pool:
-        recording = pool.submit(lambda: [replaying(model, [3], 2).start(rows) for rows in range(1, 12)])
+        recording = pool.submit(lambda: [merging.compose("rain", [2], particles=size) for size in range(1, 12)])
         while not recording.done():
-            draws += int(torch.rand(1, device=DEVICE).item() < 1)
-    assert len(recording.result()) == 11 and draws
+            assert scan(merging("so", form=[3], do_sample=True)).syllables == [3]
+    assert len(recording.result()) == 11

@@ -6,14 +6,15 @@ import signal
 import subprocess
 import sys
 
-import datasets
 import pandas as pd
 import pytest
 import torch
+from conftest import DEVICE
 from lightning import Callback
 from safetensors.torch import load_file
 
 from bragi import BragiError, Form, MetricGenerator
+from bragi.plots import plot_loss
 from bragi.training import fine_tune, load_corpus, train_transformer
 
 ANIMALS = "cat dog fox owl hen bee cow ram elk ant bat eel".split()
@@ -44,6 +45,8 @@ def run_script(folder, call):
 
 
 def test_every_source_gives_the_same_corpus(tmp_path):
+    import datasets
+
     (tmp_path / "poems.jsonl").write_text("\r\n".join(map(json.dumps, ROWS)), encoding="utf-16")
     (folder := tmp_path / "poems").mkdir()
     for row in ROWS:
@@ -114,7 +117,8 @@ def test_two_processes_train_as_one_with_twice_the_batches(tmp_path):
 def test_a_trained_model_is_prompted_as_it_was_trained(tmp_path):
     with pytest.raises(BragiError, match="'epochs' is an argument neither"):  # and the folder is still free
         train_transformer(ROWS, tmp_path, epochs=1)
-    train_transformer(ROWS, tmp_path, precision="bf16-mixed", **SMALL)
+    run = train_transformer(ROWS, tmp_path, precision="bf16-mixed", **SMALL | {"accelerator": DEVICE})
+    assert plot_loss(run).lines[0].get_ydata().tolist() == run.history.train_loss.tolist()
     (poem,) = MetricGenerator.from_pretrained(tmp_path).compose(
         "owl", "limerick", literary_device="simile", particles=2
     )
@@ -130,13 +134,13 @@ def test_lora_learns_resumes_and_composes(llama, llama_folder, tmp_path):
             if trainer.global_step == 9:
                 raise InterruptedError
 
-    options = QUIET | {"base_model": llama_folder, "learning_rate": 2e-2}
+    options = QUIET | {"base_model": llama_folder, "learning_rate": 2e-2, "accelerator": DEVICE}
     with pytest.raises(InterruptedError):
         fine_tune(ROWS, tmp_path / "resumed", callbacks=[Interrupt()], **options)
     resumed, whole = (fine_tune(ROWS, tmp_path / name, **options) for name in ("resumed", "whole"))
     torch.testing.assert_close(weights(resumed.folder), weights(whole.folder), atol=0, rtol=0)
     assert whole.history.val_loss.dropna().is_monotonic_decreasing
-    g, ids = MetricGenerator.from_pretrained(whole.folder), torch.tensor([[1, 5, 9]])
+    g, ids = MetricGenerator.from_pretrained(whole.folder), torch.tensor([[1, 5, 9]], device=DEVICE)
     assert not torch.allclose(g.model(ids).logits, llama.model(ids).logits)
     assert g.compose("owl", Form([4, 4], rhyme="AA"))[0].prompt == load_corpus(ROWS[3:4]).train[0].prompt(
         ["topic", "codes"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Progress', 'Moves', 'State', 'Constraint', 'masks']
 
-# %% ../../nbs/constraint/automaton.ipynb #4438d295
+# %% ../../nbs/constraint/automaton.ipynb #33843d76
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,6 @@ from .gaps import Gap, Gaps
 from .index import Node, sent_to, word_index
 from .lines import Goal, Owed, WordSet
 from .plan import Plan
-from .table import kind
 from ..errors import BragiError, FormError, OffFormError
 from ..verse.form import Form
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
@@ -69,7 +68,7 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #1c28802b
+# %% ../../nbs/constraint/automaton.ipynb #37c2278b
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -223,11 +222,8 @@ class Constraint:
 
     def token_range(self) -> tuple[int, int]:
         """About the fewest tokens that a poem will take, and the very most."""
-        kinds, values = self.index.table.column(kind, None)
-        costs = np.array([each.cost for each in values])[kinds][self.index.owners]
-        sizes = (self.index.tokens >= 0).sum(0)
         mark, end = (max(map(len, gap.options)) for gap in (self.gaps.within, self.gaps.stanza))
-        typical, most = costs.sum() / sizes.sum(), ((sizes + mark) / costs).max()
+        typical, most = self.index.pace(mark)
         kept = sum(map(len, self._kept.values())) * (1 + len(self.form.refrains))
         counts = self.form.counts
         return sum(ceil(count / (2 * typical)) + 1 for count in counts), kept + sum(

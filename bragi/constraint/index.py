@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Node', 'sent_to', 'WordIndex', 'word_index']
 
-# %% ../../nbs/constraint/index.ipynb #6fb77e10
+# %% ../../nbs/constraint/index.ipynb #ab23e97e
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .table import Entry, Words, WordTable, plain_entry, user_entry
+from .table import Entry, Words, WordTable, kind, plain_entry, user_entry
 from .tokens import Speller
 from ..errors import BragiError
 from ..memory import collector_paused
@@ -24,7 +24,7 @@ from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
 from ..verse.vocabulary import DANGLING, writing_words, zipf
 
-# %% ../../nbs/constraint/index.ipynb #a8012e54
+# %% ../../nbs/constraint/index.ipynb #d2adf240
 class Node(NamedTuple):
     """A word in progress: its tokens so far, the words that they spell (the user's first), and longer ones ahead."""
 
@@ -105,6 +105,7 @@ class WordIndex:
         self.node = lru_cache(maxsize=2**14)(self._node)
         self.start_tokens = lru_cache(maxsize=256)(self._start_tokens)
         self.start_mask = lru_cache(maxsize=128)(self._start_mask)
+        self.pace = lru_cache(maxsize=8)(self._pace)
         self._extended = lru_cache(maxsize=4)(lambda entries: WordIndex(speller, lexicon, entries, self))
 
     def with_words(self, words: Iterable[str], as_typed: Iterable[str] = ()) -> "WordIndex":
@@ -117,6 +118,12 @@ class WordIndex:
                 lacking[key] = word
         entries = tuple(filter(None, (user_entry(word, self.table.lexicon) for word in lacking.values())))
         return self._extended(entries) if entries else self
+
+    def _pace(self, mark: int) -> tuple[float, float]:
+        """The units in an average token; and the most tokens for a unit, if `mark` tokens follow each word."""
+        kinds, values = self.table.column(kind, None)
+        costs, sizes = np.array([each.cost for each in values])[kinds][self.owners], (self.tokens >= 0).sum(0)
+        return costs.sum() / sizes.sum(), ((sizes + mark) / costs).max()
 
     def _node(self, tokens: tuple[int, ...]) -> Node:
         rows = np.flatnonzero(self.tokens[0] == tokens[0])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Head', 'head', 'is_good_rhyme', 'Rhymer']
 
-# %% ../../nbs/constraint/rhymes.ipynb #f157dc08
+# %% ../../nbs/constraint/rhymes.ipynb #c0d75563
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from .table import Entry, Words, WordTable
 from ..verse.lexicon import Lexicon
+from ..verse.names import is_name
 from ..verse.phones import Reading
 from ..verse.rhyme import sound
 from ..verse.vocabulary import zipf
 
-# %% ../../nbs/constraint/rhymes.ipynb #a40cc839
+# %% ../../nbs/constraint/rhymes.ipynb #9d40c9e6
 Head = tuple[str, str]
 
 
@@ -43,7 +44,8 @@ _TWO_SOUNDS = frozenset(
 def is_good_rhyme(entry: Entry, lexicon: Lexicon) -> bool:
     """Whether a word is common, is said in one way only, and rhymes on its main stress or at a distance from it."""
     wrenched = entry.reading.stress.rstrip("0").endswith("12")  # "sunlight" for "night"
-    return zipf(entry.key) >= 3.3 and entry.key not in _TWO_SOUNDS and "'" not in entry.key and not wrenched
+    common = zipf(entry.key) >= (4.7 if is_name(entry.key) else 3.3)  # June and France, but not Jane
+    return common and entry.key not in _TWO_SOUNDS and "'" not in entry.key and not wrenched
 
 
 class Rhymer:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Words', 'Entry', 'plain_entry', 'user_entry', 'Column', 'WordTable', 'Kind', 'kind']
 
-# %% ../../nbs/constraint/table.ipynb #7f7fae12
+# %% ../../nbs/constraint/table.ipynb #bfdb8556
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from threading import RLock
@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 from ..errors import TextError
 from ..memory import collector_paused
 from ..verse.lexicon import Lexicon, fold
+from ..verse.names import is_name
 from ..verse.phones import Reading
 from ..verse.stress import shape
 from ..verse.text import LABEL_WORDS, NUMBERED_SECTIONS, ORDINALS, SECTION_WORDS, verse_lines
 from ..verse.words import read_words
 
-# %% ../../nbs/constraint/table.ipynb #ef6def52
+# %% ../../nbs/constraint/table.ipynb #09796a55
 Words = NDArray[np.bool_]
 
 
@@ -37,7 +38,7 @@ class Entry(NamedTuple):
 def plain_entry(word: str, lexicon: Lexicon) -> Entry:
     """The entry for a lower-case dictionary word."""
     capital = word.capitalize()
-    return Entry(word, (capital,) if word == "i" or word[:2] == "i'" else (word, capital), lexicon.readings(word)[0])
+    return Entry(word, (capital,) if is_name(word) else (word, capital), lexicon.readings(word)[0])
 
 
 def _steady_reading(spelling: str, lexicon: Lexicon) -> Reading | None:

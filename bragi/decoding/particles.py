@@ -64,7 +64,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #e00b69a1
+# %% ../../nbs/decoding/particles.ipynb #11c96a7f
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -211,5 +211,7 @@ def _seated(sources: Tokens) -> Tokens:
     seats = np.full(len(waiting), -1)
     staying = waiting[sources[waiting] < len(waiting)]
     seats[sources[staying]] = staying
-    seats[seats < 0] = np.setdiff1d(waiting, seats)
+    seated = np.zeros(len(sources), bool)
+    seated[seats[seats >= 0]] = True
+    seats[seats < 0] = waiting[~seated[waiting]]
     return seats

@@ -52,7 +52,7 @@ def replay_key(model: Any) -> Hashable | None:
         ]
     return tuple(key)
 
-# %% ../../nbs/decoding/replay.ipynb #76b54034
+# %% ../../nbs/decoding/replay.ipynb #2a6e1737
 _SHELVES: WeakKeyDictionary[Any, list[tuple[Hashable, bool, StaticBatch]]] = WeakKeyDictionary()
 _SHELVING = Lock()
 
@@ -67,14 +67,14 @@ def _take(model: Any, key: Hashable, compile: bool, rows: int, capacity: int) ->
 
 
 def _shelve(model: Any, key: Hashable, compile: bool, batch: StaticBatch) -> None:
-    room = torch.cuda.get_device_properties(batch.cache.device).total_memory // 16 if batch.cache.is_cuda else 2**28
+    room = torch.cuda.get_device_properties(batch.cache.device).total_memory // 8 if batch.cache.is_cuda else 2**28
     with _SHELVING:
         shelf = [*_SHELVES.get(model, ()), (key, compile, batch)][-4:]
         while sum(kept[2].cache.nbytes for kept in shelf) > room:
             del shelf[0]
         _SHELVES[model] = shelf
 
-# %% ../../nbs/decoding/replay.ipynb #d87c7a2f
+# %% ../../nbs/decoding/replay.ipynb #32da06dd
 def _rounded(tokens: int) -> int:
     return -(-tokens // 128) * 128
 
@@ -94,7 +94,6 @@ class ReplayStepper:
         self._position = len(self._prompt)
         return self._batches[0].read(self._prompt)
 
-    @torch.inference_mode()
     def step(self, sources: Sequence[int], tokens: Sequence[int]) -> Tensor:
         (batch,), written = self._batches, slice(len(self._prompt), self._position)
         if self._position == batch.capacity:

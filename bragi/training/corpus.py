@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Example', 'Problem', 'Corpus', 'load_corpus']
 
-# %% ../../nbs/training/corpus.ipynb #257dc63f
+# %% ../../nbs/training/corpus.ipynb #1d416d23
 import hashlib
 import json
 import re
@@ -22,8 +22,8 @@ from ..errors import BragiError, number_from, whole
 from ..prompts import trained_prompt
 from ..verse.form import Form
 from ..verse.lexicon import Lexicon, LexiconLike, as_lexicon
-from ..verse.scansion import scan
-from ..verse.text import decode_text, read_text, verse_lines
+from ..verse.scansion import scan_lines
+from ..verse.text import VerseLine, decode_text, read_text, verse_lines
 
 # %% ../../nbs/training/corpus.ipynb #6681da1b
 class Example(NamedTuple):
@@ -113,18 +113,16 @@ def _fields(row: Any, columns: Mapping[str, str]) -> tuple[str, str | None, str 
         raise BragiError(f"its {wrong[0]!r} is not text.")
     return row[names[0]], row.get(names[1]), row.get(names[2])
 
-# %% ../../nbs/training/corpus.ipynb #5362173d
-def _stanzas(text: str, max_lines: int) -> list[tuple[int, str]]:
-    """Each stanza, or part of one, with the number of its first line."""
+# %% ../../nbs/training/corpus.ipynb #9ff939da
+def _stanzas(text: str, max_lines: int) -> list[list[VerseLine]]:
     stanzas = [list(lines) for _, lines in groupby(verse_lines(text), lambda line: line.stanza)]
     if not stanzas:
         raise BragiError("it has no line of verse.")
-    parts = [lines[start : start + max_lines] for lines in stanzas for start in range(0, len(lines), max_lines)]
-    return [(part[0].number, "\n".join(line.text for line in part)) for part in parts]
+    return [lines[start : start + max_lines] for lines in stanzas for start in range(0, len(lines), max_lines)]
 
 
-def _example(text: str, topic: str | None, device: str | None, lexicon: Lexicon) -> tuple[bytes, Example]:
-    read = scan(text, lexicon=lexicon)
+def _example(stanza: list[VerseLine], topic: str | None, device: str | None, lexicon: Lexicon) -> tuple[bytes, Example]:
+    read = scan_lines(stanza, lexicon)
     words = " ".join(key for line in read.lines for key in line.keys)
     text = "\n".join(line.text for line in read.lines)
     return hashlib.sha256(words.encode()).digest(), Example(text, Form(read.syllables, rhyme=read.rhyme), topic, device)
@@ -157,11 +155,11 @@ def load_corpus(
             problems.append(Problem(where, str(error)))
             continue
         poem = None
-        for number, stanza in stanzas:
+        for stanza in stanzas:
             try:
                 key, example = _example(stanza, topic, device, lexicon)
             except BragiError as error:
-                problems.append(Problem(f"{where}, the stanza at line {number}", str(error)))
+                problems.append(Problem(f"{where}, the stanza at line {stanza[0].number}", str(error)))
                 continue
             poem = poem or key  # two editions of a poem open alike, and so stay on one side
             duplicates += key in seen

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_ZIPF', 'DANGLING', 'AWKWARD', 'zipf', 'writing_words', 'rhymes']
 
-# %% ../../nbs/verse/vocabulary.ipynb #c8c0c865
+# %% ../../nbs/verse/vocabulary.ipynb #3322116d
 import re
 from collections import defaultdict
 from functools import lru_cache
@@ -13,12 +13,13 @@ from math import log10
 
 from ..errors import BragiError
 from .lexicon import Lexicon, LexiconLike, as_lexicon, fold
+from .names import is_unlisted
 from .rhyme import sound
 from .stress import fits, shape
 from .text import clean
 from .words import read_words
 
-# %% ../../nbs/verse/vocabulary.ipynb #e09bcf38
+# %% ../../nbs/verse/vocabulary.ipynb #8938ffd1
 LEAST_ZIPF = 2.5  # a Zipf value of 3 is once in a million words, and each step is ten times as often
 _SHORT_WORDS = frozenset(
     """a i ah am an as at aw be by do go ha he hi if in is it me my no of oh on or ox so to up us we ye
@@ -40,11 +41,10 @@ _SHORT_WORDS = frozenset(
     yes yet yew yon you yum zap zen zip zoo""".split()
 )
 _LEFT_OUT = re.compile(
-    r"(?:tion|ment|ness|able|ible|ally|ling|ings|ized|ance|ence|ther|thro|anti|semi|multi|inter|intra|trans|para|comp|"
-    r"corp|dept|blvd|sept|prof|capt|gov't|cont|comm|calif|approx|https?|asap|didn|doesn|wasn|hasn|aren|couldn|wouldn|"
-    r"dont|cant|wont|didnt|thats|doin|goin|gettin|nothin|somethin|lookin|talkin|comin|feat|univ|assn|proc|admin|ware|"
-    r"\w*fuck\w*|\w*shit(?:s|ty|ting)?|cunts?|nigg(?:er|a)s?|faggots?|kikes?|chinks?|spics?|dykes?|coons?|gooks?|"
-    r"mc\w+|porn\w*|retard(?:s|ed)?|whores?|sluts?|bitch\w*|twats?|assholes?|dicks?|cocks?|tits|puss(?:y|ies)|rap(?:e[sd]?|ing|ists?))"
+    r"ness|ling|anti|semi|multi|inter|trans|para|comp|corp|blvd|sept|comm|calif|asap|cant|wont|admin|ware|"
+    r"\w*fuck\w*|\w*shit(?:s|ty|ting)?|cunts?|nigg(?:er|a)s?|negro(?:e?s)?|mulatto|redskins?|honky|fag(?:got)?s?|homos?|"
+    r"kikes?|chinks?|spics?|dykes?|coons?|gooks?|porn\w*|retard(?:s|ed)?|whores?|sluts?|bitch\w*|twats?|dicks?|cocks?|"
+    r"a(?:ss|rse)holes?|tits|puss(?:y|ies)|rap(?:e[sd]?|ing|ists?)|blowjobs?|dildos?|wank\w*|boners?|cumming|piss\w*"
 )
 _CONTRACTION = re.compile(
     r"[a-z]{3,}'s|[a-z]+n't|(?:i|you|he|she|it|we|they|who|that|there)'(?:s|m|d|ll|re|ve)|o'[a-z]+"
@@ -52,7 +52,7 @@ _CONTRACTION = re.compile(
 
 
 def _is_word(word: str, phones: str) -> bool:
-    if _LEFT_OUT.fullmatch(word.removesuffix("'s")):
+    if is_unlisted(word) or _LEFT_OUT.fullmatch(word.removesuffix("'s")):
         return False
     if "'" in word:
         stem = word.removesuffix("'s")
