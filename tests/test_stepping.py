@@ -155,6 +155,20 @@ def test_a_gpu_writes_the_poems_of_a_cpu(merging):
 
 
 @needs_cuda
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_graph_survives_the_freeing_of_cublas_workspaces(bias):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "initializer_range": 0.01}
+    stepper = replaying(small_model("llama", mlp_bias=bias, **sizes).bfloat16(), [3, 4, 5], 2)
+    stepper.start(1)
+    before = stepper.step([0], [6]).clone()
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does
+    torch.cuda.empty_cache()
+    others = [torch.ones(2**size, dtype=torch.uint8, device=DEVICE) for size in (20, 22, 25) for _ in range(8)]
+    stepper.start(1)
+    assert torch.equal(stepper.step([0], [6]), before) and all((other == 1).all() for other in others)
+
+
+@needs_cuda
 def test_one_thread_samples_while_another_records(merging):
     with ThreadPoolExecutor(1) as pool:
         recording = pool.submit(lambda: [merging.compose("rain", [2], particles=size) for size in range(1, 12)])

@@ -20,7 +20,7 @@ from .static import StaticBatch, cache_shape
 from .stepper import Stepper, moved_rows
 from .twin import has_plain_attention
 
-# %% ../../nbs/decoding/replay.ipynb #15717c7f
+# %% ../../nbs/decoding/replay.ipynb #8f7f1c1c
 def replay_key(model: Any) -> Hashable | None:
     """All that a graph of `model` depends on, or `None` if a graph cannot stand in for it."""
     rope = (getattr(model.config, "rope_parameters", None) or {}).get("rope_type", "default")
@@ -33,6 +33,8 @@ def replay_key(model: Any) -> Hashable | None:
         return None
     key: list[Hashable] = [model.dtype]
     device, dtype = model.device, model.dtype
+    if device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+        return None  # graphs share scratch memory, so they must take turns on one stream
     for module in model.modules():
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         weights = [weight for weight in module._parameters.values() if weight is not None]

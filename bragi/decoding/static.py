@@ -49,24 +49,33 @@ def _stepping(
 AttentionInterface.register("bragi_reading", _reading)
 AttentionInterface.register("bragi_stepping", _stepping)
 
-# %% ../../nbs/decoding/static.ipynb #53be1f1d
+# %% ../../nbs/decoding/static.ipynb #5e94b04c
 # While a graph is being recorded, PyTorch refuses random numbers on that GPU to every thread.
 NOT_RECORDING = RLock()
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:  # cuBLAS keeps a workspace for each stream that it meets
-    return torch.cuda.Stream(device)
+def _stream_and_pool(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    return torch.cuda.Stream(device, priority=-1), torch.cuda.MemPool()  # few others take a stream of that priority
+
+
+def _claim_scratch(pool: torch.cuda.MemPool, device: torch.device) -> None:
+    """Make cuBLAS and cuBLASLt take their workspaces for the current stream, if they have none, from `pool`."""
+    square, out = torch.ones(2, 16, 16, dtype=torch.float16, device=device)
+    with torch.cuda.use_mem_pool(pool):
+        torch.mm(square, square, out=out)
+        torch.addmm(square[0], square, square, out=out)
 
 
 def _recorded(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """`work` as a CUDA graph, whose every call returns the same tensor. On another device, `work` itself."""
     if device.type != "cuda":
         return work
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream(device)
     with NOT_RECORDING, collector_paused(), torch.cuda.device(device):
+        graph, (stream, pool) = torch.cuda.CUDAGraph(), _stream_and_pool(device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
+            _claim_scratch(pool, device)
             work()  # libraries set themselves up on first use, which must not be recorded
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = work()

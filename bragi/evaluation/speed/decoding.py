@@ -20,7 +20,7 @@ from .timing import Figure, in_new_process, in_turn, seconds
 from ...metric_generator import MetricGenerator
 from ...verse.form import Form
 
-# %% ../../../nbs/evaluation/speed/decoding.ipynb #02591b06
+# %% ../../../nbs/evaluation/speed/decoding.ipynb #69fb1530
 TOPIC, FORM = "a lighthouse", Form([7, 5, 8, 6])
 
 
@@ -52,9 +52,8 @@ def against_generate(g: MetricGenerator, form: Form, rows: int) -> Iterator[Figu
         compiled = _generating(g, form, rows, steps, cache_implementation="static")
         yield Figure(f"the first call against compiled generate, {case}", "s", first, seconds(compiled))
         yield Figure(f"compose against compiled generate, {case}", "s", *in_turn(ours, compiled, rounds=7))
-        first = _steps(g, form, compile=True, **options)[1]
+        _composing(g, form, compile=True, **options)()
         fused, plain = zip(*([_steps(g, form, compile=on, **options) for on in (True, False)] for _ in range(5)))
-        yield Figure(f"the first call with compile=True, {case}", "s", first)
         yield Figure(f"a step with compile=True against without, {case}", "ms", _per_step(fused), _per_step(plain))
 
 
