@@ -64,7 +64,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #11c96a7f
+# %% ../../nbs/decoding/particles.ipynb #6c9c6d83
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -126,7 +126,7 @@ class Search:
         top = torch.minimum(floor, mask, out=mask).topk(k := min(self.sampling.top_k, logits.shape[1]))
         sums = [part.logsumexp(-1, keepdim=True) for part in (floor.index_select(1, self._line_breaks), floor)]
         found = torch.cat([top.values, *sums, top.indices.float()], 1).cpu().numpy().astype(float)
-        values, ending, total, tokens = np.split(found, [k, k + 1, k + 2], axis=1)
+        values, ending, total, tokens = found[:, :k], found[:, k, None], found[:, k + 1, None], found[:, k + 2 :]
         if np.isnan(total).any():
             raise NaNLogitsError
         values = np.where((tokens == ends[0]) & (values > -np.inf), np.logaddexp(values, ending), values)
@@ -156,16 +156,18 @@ class Search:
         draws = np.array([random.random(self.shape[1] + 1) for random in self.randoms])
         rows = np.full(len(self.states), -1)
         rows[live] = np.arange(len(live))
-        parents = self._resample(draws[:, 0], rows)
-        rows, self.scores, self.costs = rows[parents], self.scores[parents], self.costs[parents]
-        self.states = [self.states[parent] for parent in parents]
+        if self.shape[1] > 1 or self.recorder:
+            parents = self._resample(draws[:, 0], rows)
+            rows, self.tokens = rows[parents], self.tokens[parents]
+            self.scores, self.costs = self.scores[parents], self.costs[parents]
+            self.states = [self.states[parent] for parent in parents]
 
         active = np.flatnonzero(rows >= 0)
         picks = _pick(shares[rows[active]], draws[:, 1:].reshape(-1, 1)[active])[:, 0]
         self.scores[active] += logs[rows[active], picks]
         chosen = np.full(len(rows), -1)
         chosen[active] = candidates[rows[active], picks]
-        self.tokens = np.column_stack([self.tokens[parents], chosen])
+        self.tokens = np.column_stack([self.tokens, chosen])
         return np.where((chosen[:, None] == self.constraint.end_tokens).any(1), -1, rows)
 
     def progress(self) -> Floats:

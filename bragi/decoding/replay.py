@@ -76,7 +76,7 @@ def _shelve(model: Any, key: Hashable, compile: bool, batch: StaticBatch) -> Non
             del shelf[0]
         _SHELVES[model] = shelf
 
-# %% ../../nbs/decoding/replay.ipynb #32da06dd
+# %% ../../nbs/decoding/replay.ipynb #00419110
 def _rounded(tokens: int) -> int:
     return -(-tokens // 128) * 128
 
@@ -102,8 +102,8 @@ class ReplayStepper:
             full, batch = batch, _take(*self._shelf, batch.rows, _rounded(batch.capacity * 5 // 4))
             batch.cache.zero_()[..., : full.capacity, :] = full.cache
             self._batches = [batch]
-        origins, targets = moved_rows(sources, self.device)
-        if len(origins):
+        if list(sources) != list(range(len(sources))):
+            origins, targets = moved_rows(sources, self.device)
             batch.cache[:, :, targets, :, written] = batch.cache[:, :, origins, :, written]
         self._position += 1
         return batch.step(self._position - 1, tokens)

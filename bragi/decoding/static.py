@@ -5,49 +5,18 @@
 # %% auto #0
 __all__ = ['NOT_RECORDING', 'cache_shape', 'StaticBatch']
 
-# %% ../../nbs/decoding/static.ipynb #fe42d6e3
+# %% ../../nbs/decoding/static.ipynb #aca0ae36
 from collections.abc import Callable, Sequence
 from functools import cache
 from threading import RLock
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .twin import decoding_twin
+from .static_attention import static_twins
 from ..loading import context_window
 from ..memory import collector_paused
-
-# %% ../../nbs/decoding/static.ipynb #8262255c
-def _reading(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **more: Any
-) -> tuple[Tensor, None]:
-    module.bragi_cache.copy_(torch.stack([key, value]))
-    return sdpa_attention_forward(module, query, key, value, None, **more)
-
-
-def _stepping(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    scaling: float | None = None,
-    **more: Any,
-) -> tuple[Tensor, None]:
-    states, (rows, groups, _, size) = module.bragi_cache, key.shape
-    states.index_copy_(3, module.bragi_position, torch.stack([key, value]))
-    grouped = query.reshape(rows, groups, -1, size)
-    mixed = F.scaled_dot_product_attention(grouped, states[0], states[1], module.bragi_mask, scale=scaling)
-    return mixed.reshape(rows, 1, -1, size), None
-
-
-AttentionInterface.register("bragi_reading", _reading)
-AttentionInterface.register("bragi_stepping", _stepping)
 
 # %% ../../nbs/decoding/static.ipynb #5e94b04c
 # While a graph is being recorded, PyTorch refuses random numbers on that GPU to every thread.
@@ -86,7 +55,7 @@ def _recorded(work: Callable[[], Tensor], device: torch.device) -> Callable[[], 
 
     return replay
 
-# %% ../../nbs/decoding/static.ipynb #9602c11f
+# %% ../../nbs/decoding/static.ipynb #4b26d534
 def cache_shape(config: Any, rows: int, capacity: int) -> torch.Size:
     """Layers, keys and values, rows, heads, tokens, and a head's size."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -106,13 +75,7 @@ class StaticBatch:
         prompt, latest = (torch.zeros(1 + size, dtype=torch.long, device=device) for size in (capacity, rows))
         places, mask = torch.arange(capacity, device=device), self.cache.new_zeros(1, 1, 1, capacity)
         positions = places.clamp(max=context_window(model) - 1)[None]
-        reader, stepper = decoding_twin(model, "bragi_reading"), decoding_twin(model, "bragi_stepping")
-        for module in (*reader.modules(), *stepper.modules()):
-            if isinstance(layer := getattr(module, "layer_idx", None), int):
-                vars(module).update(bragi_cache=self.cache[layer], bragi_position=latest[:1], bragi_mask=mask)
-        for module in stepper.modules() if compile else ():
-            if isinstance(module, GradientCheckpointingLayer):  # the layers are alike, so only one is compiled
-                module.forward = torch.compile(module.forward, dynamic=False)
+        reader, stepper = static_twins(model, self.cache, latest[:1], mask, compile)
 
         def read() -> Tensor:
             output = reader(prompt[None, 1:], position_ids=positions, use_cache=False, logits_to_keep=prompt[:1])
