@@ -37,7 +37,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #49862730
+# %% ../nbs/metric_generator.ipynb #2d0ee273
 MAX_POEMS = 1_000_000
 
 
@@ -121,8 +121,8 @@ class MetricGenerator:
         }
         text = self.prompt_for(topic, form, demands, literary_device) if prompt is None else prompt
         context = " ".join(strings([topic or "", prompt or ""], "topic and prompt"))
+        tokens = self._encode(text)
         constraint = Constraint(self.tokenizer, form, self._end_tokens(), demands, self.lexicon, context, choosy=True)
-        tokens = encode_prompt(self.tokenizer, text)
         most_steps = self._room(len(tokens), [constraint])
         expected = min(most_steps, int(1.3 * sum(form.counts)) + 2 * len(form))
         wanted = [*re.findall(r"[^\W\d_]+", topic or ""), *demands.require]
@@ -248,7 +248,7 @@ class MetricGenerator:
             config.pad_token_id = config.eos_token_id[0]
         if config.stop_strings:
             rest.setdefault("tokenizer", self.tokenizer)
-        encoded = [encode_prompt(self.tokenizer, text) for text in prompts]
+        encoded = [self._encode(text) for text in prompts]
         length = max(map(len, encoded))
         warper = SyllableRestrictionWarper(
             self.tokenizer,
@@ -308,6 +308,16 @@ class MetricGenerator:
 
     def _end_tokens(self, own: Any = None) -> list[int]:
         return end_tokens(own, self.tokenizer.eos_token_id, self.model.generation_config.eos_token_id)
+
+    def _encode(self, prompt: str) -> list[int]:
+        """The prompt's tokens. A book is refused from its first part, before time and memory go on the rest."""
+        window = context_window(self.model)
+        tokens = encode_prompt(self.tokenizer, prompt[: 16 * window])
+        if len(prompt) <= 16 * window:
+            return tokens
+        if len(tokens) > 2 * window:
+            raise FormError(f"The prompt is longer than the model's context window of {window:,} tokens. Shorten it.")
+        return encode_prompt(self.tokenizer, prompt)
 
     def _room(self, prompt_length: int, constraints: Sequence[Constraint]) -> int:
         """The most tokens to decode."""

@@ -1,7 +1,11 @@
 """`compose`: forms, drafts, seeds, traces, and what can go wrong around it."""
 
 import copy
+import os
 import random
+import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -99,6 +103,8 @@ def test_a_kept_refrain_comes_back(llama):
         ({"require": "New York"}, "single words"),
         ({"require": "banana", "form": [2, 2]}, "No line has room for the required word 'banana'"),
         ({"topic": " "}, "topic is empty"),
+        ({"prompt": "rain and " * 100_000}, "longer than the model's context window"),
+        ({"require": ["sun", "moon", "star", "sky", "sea"], "form": [40]}, "at most 4"),
         ({"form": None}, "needs a form"),
         ({"particles": 0}, "particles"),
         ({"n": 1.5}, "n must be"),
@@ -221,6 +227,25 @@ def test_pickled_weights_are_not_loaded(llama, tmp_path):
     torch.save(llama.model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(BragiError, match="safetensors"):
         MetricGenerator.from_pretrained(tmp_path)
+
+
+def test_without_a_network_a_downloaded_model_loads_and_another_is_refused(gpt2):
+    script = """from bragi import BragiError, MetricGenerator
+print(MetricGenerator.from_pretrained("openai-community/gpt2").compose("rain", [1], words=["rain"], free_tokens=[])[0])
+try: MetricGenerator.from_pretrained("no/such-model")
+except BragiError as error: print(error)"""
+    with socket.socket() as deaf:  # bound and not listening, so every connection is refused
+        deaf.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HUB_OFFLINE": "0", "NO_PROXY": "*"}
+        done = subprocess.run([sys.executable, "-c", script], env=os.environ | hub, capture_output=True, text=True)
+    assert done.stdout.lower().startswith("rain\n") and "network" in done.stdout and "Retry" not in done.stderr
+
+
+def test_top_p_keeps_only_the_likeliest(llama):
+    narrow, greedy = (
+        llama.compose("rain", [6], particles=1, **options)[0] for options in ({"top_p": 1e-6}, {"temperature": 0})
+    )
+    assert narrow.text == greedy.text != llama.compose("rain", [6], particles=1, top_p=0.99, top_k=4096)[0].text
 
 
 def test_a_device_map_with_offloading(llama, llama_folder, tmp_path):

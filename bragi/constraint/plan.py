@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_REQUIRED_PER_LINE', 'PlannedLine', 'Plan']
 
-# %% ../../nbs/constraint/plan.ipynb #913b7039
+# %% ../../nbs/constraint/plan.ipynb #7f84dd57
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -16,19 +16,24 @@ import numpy as np
 from .demands import Demands, on_sources
 from .lines import Goal, LineSpace, Owed
 from .rhymes import Rhymer, is_good_rhyme
-from .table import Words, WordTable
+from .table import Entry, Words, WordTable
 from ..errors import FormError
 from ..verse.check import rhyme_faults, stress_faults
 from ..verse.form import Form
+from ..verse.lexicon import Lexicon
 from ..verse.phones import Reading
 from ..verse.scansion import Line, read_lines
 from ..verse.text import clean
 from ..verse.vocabulary import AWKWARD, DANGLING
 from ..verse.words import Word, read_words
 
-# %% ../../nbs/constraint/plan.ipynb #1a604b57
+# %% ../../nbs/constraint/plan.ipynb #0eb6ea38
 MOST_REQUIRED_PER_LINE = 4
 _SPARE_PARTNERS = 4
+
+
+def _has_apostrophe_s(entry: Entry, lexicon: Lexicon) -> bool:
+    return entry.key.endswith("'s")
 
 
 @dataclass
@@ -64,7 +69,8 @@ class Plan:
         self.forbidden = {word.key + s for text in demands.forbid for word in self._read(text) for s in ("", "'s")}
         self.pool = ~table.among(self.forbidden)
         self.enders = self.pool if demands.allow_dangling else self.pool & ~table.among(DANGLING)
-        self._graceful = ~table.among(AWKWARD if choosy and not demands.allow_dangling else ())
+        awkward = choosy and not demands.allow_dangling
+        self._graceful = ~(table.among(AWKWARD) | table.where(_has_apostrophe_s)) if awkward else ~table.among(())
         self._space = cache(lambda count, pattern: LineSpace(table, self.pool, count, pattern, strict))
         self._last_words = cache(lambda count, pattern, owed: self._space(count, pattern).last_words(owed))
         self._goal = lru_cache(maxsize=512)(self._make_goal)
@@ -134,8 +140,8 @@ class Plan:
         return present
 
     def _check_kept(self, number: int, text: str) -> Line:
-        line, read = self.lines[number - 1], list(read_lines(text, self.table.lexicon))
-        if len(read) != 1 or len(text.splitlines()) != 1:
+        line, one_line = self.lines[number - 1], len(text) < 20_000 and len(text.splitlines()) == 1
+        if len(read := list(read_lines(text, self.table.lexicon)) if one_line else []) != 1:
             raise FormError(f"Line {number}: keep needs one line of verse, not {text!r:.60}.")
         if (count := read[0].cost(self.table.lexicon)) != line.count:
             raise FormError(f"Line {number} cannot be kept: it counts {count} where the form has {line.count}.")
@@ -199,10 +205,12 @@ class Plan:
             except FormError:
                 self.lines[place].owed -= {word}
         entry = self.table.entries[word]
-        raise FormError(
-            f"No line has room for the required word {entry.spellings[0]!r}, which is stressed {entry.reading.stress}. "
-            f"Lines {', '.join(str(place + 1) for place in places[:20]) or 'to write: none'} were tried."
+        tried = (
+            f"It is stressed {entry.reading.stress}; lines {', '.join(str(place + 1) for place in places[:20])} were"
+            " tried."
         )
+        full = f"A line that is not kept takes at most {MOST_REQUIRED_PER_LINE}."
+        raise FormError(f"No line has room for the required word {entry.spellings[0]!r}. {tried if places else full}")
 
     def goal(self, place: int, ends: Sequence[Reading]) -> Goal:
         """What the line at `place` must reach, given the last words of the lines before it."""

@@ -64,7 +64,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #6c9c6d83
+# %% ../../nbs/decoding/particles.ipynb #c2f32ce8
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -147,7 +147,9 @@ class Search:
         logs += self.taste(self.tokens[live], candidates) - _MISTAKEN * self._mistaken(live, candidates)
         shares = _softmax(logs / max(self.sampling.temperature, 1e-6))
         if self.sampling.top_p < 1:
-            ahead = (shares[:, None, :] * (shares[:, None, :] > shares[:, :, None])).sum(-1)
+            order = np.argsort(-shares, 1)
+            ranked = np.take_along_axis(shares, order, 1)
+            ahead = np.take_along_axis(ranked.cumsum(1) - ranked, order.argsort(1), 1)
             shares *= (ahead < self.sampling.top_p) | (ahead == 0)
         kept = np.logaddexp.reduce(logs / np.clip(self.sampling.temperature, 0.5, 1), axis=1)
         self.weights[live] += kept

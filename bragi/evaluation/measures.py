@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['form_measures', 'distinct_pairs', 'Judge']
 
-# %% ../../nbs/evaluation/measures.ipynb #145c88af
+# %% ../../nbs/evaluation/measures.ipynb #a69a29df
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise, zip_longest
@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from ..decoding.options import encode_prompt
 from ..errors import TextError
-from ..loading import context_window, load_model
+from ..loading import context_window, hub_options, load_model
 from ..verse.check import rhyme_faults, stress_faults
 from ..verse.form import Form
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
@@ -65,7 +65,7 @@ def distinct_pairs(texts: Iterable[str]) -> float:
     pairs = [pair for text in texts for pair in pairwise(re.findall(r"[\w']+", text.lower()))]
     return len(set(pairs)) / len(pairs) if pairs else nan
 
-# %% ../../nbs/evaluation/measures.ipynb #4299427b
+# %% ../../nbs/evaluation/measures.ipynb #171cb812
 class Judge:
     """Scores fluency with a causal model, and topic fit with a sentence encoder."""
 
@@ -77,8 +77,9 @@ class Judge:
     ) -> None:
         self.name = f"{model} {encoder}"
         self.model, self.tokenizer = load_model(model, device)
-        self.encoder = AutoModel.from_pretrained(encoder, use_safetensors=True).to(self.model.device)
-        self.encoder_tokenizer = AutoTokenizer.from_pretrained(encoder)
+        reach = hub_options(encoder, {})
+        self.encoder = AutoModel.from_pretrained(encoder, use_safetensors=True, **reach).to(self.model.device)
+        self.encoder_tokenizer = AutoTokenizer.from_pretrained(encoder, **reach)
         self._topics: dict[tuple[str, ...], torch.Tensor] = {}
 
     @torch.inference_mode()

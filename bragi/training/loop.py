@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Run', 'claim', 'History', 'fit']
 
-# %% ../../nbs/training/loop.ipynb #8e8c270b
+# %% ../../nbs/training/loop.ipynb #0d6a4f2f
 import hashlib
 import inspect
+import io
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -59,11 +60,12 @@ def claim(folder: Path, corpus: Corpus, arguments: dict[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(record, json.dumps(stamped("run", arguments), indent=2))
 
-# %% ../../nbs/training/loop.ipynb #9c57eb3c
+# %% ../../nbs/training/loop.ipynb #84d7fc06
 class _SafeCheckpoints(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            torch.save(checkpoint, file)
+        torch.save(checkpoint, data := io.BytesIO())  # torch's own writer does not say that a disk is full
+        with replacing(path) as scratch:
+            scratch.write_bytes(data.getbuffer())
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         try:

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['MAX_LINES', 'MAX_SYLLABLES', 'FormLike', 'NAMED_FORMS', 'Form', 'as_form']
 
-# %% ../../nbs/verse/form.ipynb #b2b06060
+# %% ../../nbs/verse/form.ipynb #6943c03a
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from ..errors import FormError, whole
 from .check import Report, check_text
 from .lexicon import LexiconLike, as_lexicon
 from .rhyme import relabel
-from .scansion import Scansion, scan, with_breaks
+from .scansion import Scansion, scan_lines, with_breaks
 from .stress import shape
+from .text import verse_lines
 
 # %% ../../nbs/verse/form.ipynb #5ac05b5c
 MAX_LINES = 500
@@ -65,7 +67,7 @@ def _labels(rhyme: str | Sequence[str], lines: int) -> list[str]:
         raise FormError(f"rhyme needs a letter, or - for no rhyme, for each of the {lines} lines, not {rhyme!r:.60}.")
     return [label.upper() for label in labels]
 
-# %% ../../nbs/verse/form.ipynb #725ddcbc
+# %% ../../nbs/verse/form.ipynb #a1a0e900
 @dataclass(frozen=True, init=False, repr=False)
 class Form:
     """The shape of a poem.
@@ -138,7 +140,7 @@ class Form:
         lexicon = as_lexicon(lexicon)
         if isinstance(text, str) and re.fullmatch(r"[^\n]{1,200}\.(?:txt|lrc)", text, re.I):
             raise FormError(f"{text!r} looks like a file's name. Use Form.from_text(read_text({text!r})).")
-        song = scan(text, lexicon=lexicon)
+        song = scan_lines(islice(verse_lines(text), 2 * MAX_LINES + 1), lexicon)  # enough to refuse a longer one
         if not song.lines:
             raise FormError("The text has no line of verse to take a form from.")
         budget = _budget(with_breaks([line.cost(lexicon) for line in song.lines], song.lines))
