@@ -31,7 +31,7 @@ def pick_device(device: str | torch.device = "auto") -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise BragiError(f"device={device!r} is not available here. Use 'auto' or 'cpu'.") from error
 
-# %% ../nbs/loading.ipynb #00f0f61b
+# %% ../nbs/loading.ipynb #f537828f
 def hub_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     """`options`, kept to downloaded files if `name` is a hub name and the hub does not answer."""
     try:
@@ -40,10 +40,11 @@ def hub_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     except HfHubHTTPError:  # an answer, which transformers will explain
         pass
     except Exception:  # each HTTP library has its own errors
-        return options | {"local_files_only": True}
-    return options
+        options = options | {"local_files_only": True}
+    # The search for an adapter does not inherit the option.
+    return {"adapter_kwargs": {"local_files_only": True}} | options if options.get("local_files_only") else options
 
-# %% ../nbs/loading.ipynb #d96969be
+# %% ../nbs/loading.ipynb #57b93ba4
 ADAPTER_CONFIG = "bragi.json"
 
 
@@ -56,12 +57,6 @@ def as_causal_lm(model: Any) -> Any:
     if model.config.is_encoder_decoder:
         raise BragiError(f"{type(model).__name__} is an encoder-decoder; bragi needs a causal language model.")
     return model
-
-
-def _from_transformers(name: str, options: dict[str, Any]) -> Any:
-    if options.get("local_files_only"):  # which its search for an adapter does not inherit
-        options = {"adapter_kwargs": {"local_files_only": True}} | options
-    return AutoModelForCausalLM.from_pretrained(name, **options)
 
 
 def _load_weights(name: str, options: dict[str, Any]) -> Any:
@@ -77,14 +72,16 @@ def _load_weights(name: str, options: dict[str, Any]) -> Any:
     if not (adapter := Path(name, ADAPTER_CONFIG)).exists():
         if Path(name, "run.json").exists():
             raise BragiError(f"The training in {name} has not finished. Repeat the call that began it, to resume.")
-        return _from_transformers(name, options)
+        return AutoModelForCausalLM.from_pretrained(name, **options)
     with opening("model", adapter.read_bytes(), adapter) as saved:
         base, trained_on = saved["base_model"], saved["trained_on"]
     with needs_extra("train"):
         from peft import PeftModel
     if not Path(name, "adapter_model.safetensors").exists():  # peft would look for a pickle
         raise OSError("adapter_model.safetensors is missing")
-    model = PeftModel.from_pretrained(_from_transformers(base, hub_options(base, options)), name).merge_and_unload()
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base, **hub_options(base, options)), name
+    ).merge_and_unload()
     model.config.trained_on, model.name_or_path = trained_on, name
     return model
 

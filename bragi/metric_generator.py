@@ -37,7 +37,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #2d0ee273
+# %% ../nbs/metric_generator.ipynb #35f3c48d
 MAX_POEMS = 1_000_000
 
 
@@ -136,7 +136,9 @@ class MetricGenerator:
             **{name: value for name, value in extra.items() if value is not None},
         }
         poems = []
-        with stepping(self.model, tokens, expected, constraint.opening(min(most_steps - 1, 256)), compile) as stepper:
+        with stepping(
+            self.model, tokens, expected, sampling.particles, constraint.opening(min(most_steps - 1, 256)), compile
+        ) as stepper:
             for draft in distinct_drafts(
                 stepper, constraint, taste, sampling, n, seed, most_steps, trace, batch_size, progress, on_step
             ):
@@ -295,7 +297,7 @@ class MetricGenerator:
             if (ids := torch.as_tensor(text).squeeze()).ndim > 1:
                 raise BragiError(f"calculate_syllable_budget takes one row of ids, not {len(ids)}.")
             text = self._decode(ids.view(-1).tolist(), self._end_tokens(), new_line_token or self._new_line_token)
-        budget = self._read(text)[0]
+        budget = self.verse_handler.describe(text)[0] if self.verse_handler else self._read(text)[0]
         return torch.tensor(budget, dtype=torch.float32) if pt else budget
 
     def _read(self, text: str) -> tuple[list[int], str]:

@@ -99,6 +99,12 @@ def test_a_cost_function_counts_letters(llama):
     assert [len(line.replace(" ", "")) for line in text.split("\n")] == [12, 7]
 
 
+def test_a_handler_replaces_the_parser(llama):
+    handler = type("Handler", (), {"describe": lambda self, text: ([len(text)], ["-"])})()
+    g = MetricGenerator(llama.model, llama.tokenizer, verse_handler=handler)
+    assert g.calculate_syllable_budget("привет", pt=False) == [6] == scan(g("so", text_init="la las")).syllables
+
+
 def test_poesy_can_read_the_template(llama):
     g = MetricGenerator(llama.model, llama.tokenizer, verse_handler=PoesyParsedVerseHandler())
     assert scan(g("so", text_init="[Verse]\nthe garden gate\n\nis green")).syllables == [4, 2]

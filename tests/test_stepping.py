@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bragi import MetricGenerator, scan
 from bragi.decoding import replay
-from bragi.decoding.replay import ReplayStepper, replay_key
+from bragi.decoding.replay import ReplayStepper, replay_key, stepping
 from bragi.decoding.stepper import Stepper
 from bragi.decoding.twin import _PLAIN_ATTENTION, has_plain_attention
 
@@ -39,7 +39,7 @@ def small_model(family, **more):
 
 
 def replaying(model, prompt, room, compile=False):
-    return ReplayStepper(model, prompt, room, replay_key(model), compile)
+    return ReplayStepper(model, prompt, room, replay_key(model), compile=compile)
 
 
 @torch.no_grad()
@@ -84,7 +84,7 @@ def test_wide_layers_in_each_precision(kind, dtype, atol):
 
 
 def test_a_window_shorter_than_the_batch():
-    model = small_model("gpt2", n_positions=9)
+    model = small_model("gpt2", n_positions=9, num_key_value_heads=1)  # which GPT-2 ignores
     assert_steps_as_a_full_pass(model, replaying(model, [3, 4, 5], 6), [3, 4, 5])
 
 
@@ -102,6 +102,7 @@ def test_a_model_that_its_owner_compiled():
 
 def test_a_kept_batch_follows_the_model_and_goes_with_it():
     model = small_model("llama")
+    model.get_compiled_call(None)  # as `generate` does with a static cache
 
     def batch_used():
         assert_steps_as_a_full_pass(model, stepper := replaying(model, [3, 4, 5], 2), [3, 4, 5])
@@ -114,9 +115,26 @@ def test_a_kept_batch_follows_the_model_and_goes_with_it():
     assert batch_used() is first
     model.lm_head.weight.data = -model.lm_head.weight.data
     assert (last := weakref.ref(batch_used()))() is not first
-    model = None
+    model.double().float()
+    assert last() is None
+    last, model = weakref.ref(batch_used()), None
     gc.collect()
     assert last() is None
+
+
+def test_an_opening_is_read_with_the_prompt():
+    model, opening = small_model("qwen3"), random.Random(0).choices(range(3, 64), k=70)
+    replayed, plain = ReplayStepper(model, [3], 2, replay_key(model), opening), Stepper(model, [3], 2, opening[:63])
+    torch.testing.assert_close(replayed.start(2), plain.start(2), atol=3e-4, rtol=0)
+    torch.testing.assert_close(replayed.step([0, 1], [4, 5]), plain.step([0, 1], [4, 5]), atol=3e-4, rtol=0)
+
+
+def test_rows_that_would_not_fit_share_their_prompt():
+    model = small_model("llama")
+    with stepping(model, [3], 2, rows=2, compile=True) as stepper:
+        assert isinstance(stepper, ReplayStepper)
+    with pytest.warns(match="no effect"), stepping(model, [3], 2, rows=10**7, compile=True) as stepper:
+        assert isinstance(stepper, Stepper)
 
 
 def test_what_a_replay_would_miss_is_not_replayed():
@@ -130,6 +148,7 @@ def test_what_a_replay_would_miss_is_not_replayed():
     assert replay_key(model) is None
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     assert replay_key(small_model("llama", rope_parameters=rope)) is None
+    assert replay_key(small_model("gemma", use_bidirectional_attention=True)) is None
 
 
 def test_kept_first_lines_take_no_steps(merging, monkeypatch):

@@ -5,29 +5,26 @@
 # %% auto #0
 __all__ = ['rows_that_fit', 'distinct_drafts']
 
-# %% ../../nbs/decoding/batches.ipynb #a09e5871
+# %% ../../nbs/decoding/batches.ipynb #45e6e4ea
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
 from tqdm.auto import tqdm
 
 from ..constraint.automaton import Constraint
 from .particles import Draft, Sampling, Search
 from .replay import AnyStepper
+from .stepper import memory_to_use
 from .taste import Taste
 from ..errors import FormError
 
-# %% ../../nbs/decoding/batches.ipynb #64b43df8
+# %% ../../nbs/decoding/batches.ipynb #25d172bc
 _PATIENCE = 64  # repeats in a row before giving up
 
 
 def rows_that_fit(stepper: AnyStepper) -> int:
-    """How many rows to decode at once: half the free memory of a GPU, or 1.5 GB."""
-    if (device := stepper.device).type != "cuda":
-        return min(1_500_000_000 // stepper.bytes_per_row, 128)
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return min(free // 2 // stepper.bytes_per_row, 512)
+    """How many rows to decode at once."""
+    return min(memory_to_use(stepper.device) // stepper.bytes_per_row, 512 if stepper.device.type == "cuda" else 128)
 
 
 def distinct_drafts(

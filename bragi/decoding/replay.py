@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['AnyStepper', 'replay_key', 'ReplayStepper', 'stepping']
 
-# %% ../../nbs/decoding/replay.ipynb #cffc9df4
+# %% ../../nbs/decoding/replay.ipynb #9b6d6fef
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from threading import Lock
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize, ref
 
 import torch
 from torch import Tensor
 
-from .static import StaticBatch, cache_shape
-from .stepper import Stepper, moved_rows
+from .static import MOST_KNOWN, StaticBatch, cache_shape
+from .stepper import Stepper, memory_to_use, moved_rows
 from .twin import has_plain_attention
 
 # %% ../../nbs/decoding/replay.ipynb #8f7f1c1c
@@ -54,7 +54,7 @@ def replay_key(model: Any) -> Hashable | None:
         ]
     return tuple(key)
 
-# %% ../../nbs/decoding/replay.ipynb #2a6e1737
+# %% ../../nbs/decoding/replay.ipynb #def6d631
 _SHELVES: WeakKeyDictionary[Any, list[tuple[Hashable, bool, StaticBatch]]] = WeakKeyDictionary()
 _SHELVING = Lock()
 
@@ -65,7 +65,13 @@ def _take(model: Any, key: Hashable, compile: bool, rows: int, capacity: int) ->
         for place, (_, compiled, batch) in enumerate(shelf):
             if (compiled, batch.rows, batch.capacity) == (compile, rows, capacity):
                 return shelf.pop(place)[2]
+    finalize(next(model.parameters()).untyped_storage(), _forget, ref(model))  # `model.to` frees the old weights
     return StaticBatch(model, rows, capacity, compile)
+
+
+def _forget(model: ref[Any]) -> None:
+    if (alive := model()) is not None:
+        _SHELVES.pop(alive, None)
 
 
 def _shelve(model: Any, key: Hashable, compile: bool, batch: StaticBatch) -> None:
@@ -76,7 +82,7 @@ def _shelve(model: Any, key: Hashable, compile: bool, batch: StaticBatch) -> Non
             del shelf[0]
         _SHELVES[model] = shelf
 
-# %% ../../nbs/decoding/replay.ipynb #00419110
+# %% ../../nbs/decoding/replay.ipynb #d7023cf2
 def _rounded(tokens: int) -> int:
     return -(-tokens // 128) * 128
 
@@ -84,8 +90,20 @@ def _rounded(tokens: int) -> int:
 class ReplayStepper:
     """Does the work of a `Stepper` with a `StaticBatch`. `key` is the model's `replay_key`."""
 
-    def __init__(self, model: Any, prompt: Sequence[int], room: int, key: Hashable, compile: bool = False) -> None:
-        self.device, self._prompt, self._capacity = model.device, list(prompt), _rounded(len(prompt) + room)
+    def __init__(
+        self,
+        model: Any,
+        prompt: Sequence[int],
+        room: int,
+        key: Hashable,
+        opening: Sequence[int] = (),
+        compile: bool = False,
+    ) -> None:
+        self.device, self._prompt = model.device, [*prompt, *opening[: MOST_KNOWN - 1]]
+        self._known, self._capacity = (
+            1 + len(self._prompt) - len(prompt),
+            _rounded(max(len(prompt) + room, len(self._prompt))),
+        )
         self._shelf, self._batches = (model, key, compile), list[StaticBatch]()  # the one in use, once there is one
         cached = cache_shape(model.config, 1, self._capacity).numel() * model.dtype.itemsize
         self.bytes_per_row = 2 * cached + 16 * model.config.vocab_size
@@ -94,13 +112,14 @@ class ReplayStepper:
         if not self._batches or self._batches[0].rows < rows:
             self._batches = [_take(*self._shelf, rows, self._capacity)]
         self._position = len(self._prompt)
-        return self._batches[0].read(self._prompt)
+        return self._batches[0].read(self._prompt, self._known)
 
     def step(self, sources: Sequence[int], tokens: Sequence[int]) -> Tensor:
         (batch,), written = self._batches, slice(len(self._prompt), self._position)
         if self._position == batch.capacity:
             full, batch = batch, _take(*self._shelf, batch.rows, _rounded(batch.capacity * 5 // 4))
             batch.cache.zero_()[..., : full.capacity, :] = full.cache
+            self.close()
             self._batches = [batch]
         if list(sources) != list(range(len(sources))):
             origins, targets = moved_rows(sources, self.device)
@@ -113,24 +132,26 @@ class ReplayStepper:
         while self._batches:
             _shelve(*self._shelf, self._batches.pop())
 
-# %% ../../nbs/decoding/replay.ipynb #4da28892
+# %% ../../nbs/decoding/replay.ipynb #dcc7995e
 AnyStepper = Stepper | ReplayStepper
-_LONGEST_REPLAYED = 4096  # tokens; past this, one shared copy of the prompt saves more than a graph does
+_LONGEST_REPLAYED = 4096  # tokens; every row has its own copy of the prompt, where a `Stepper` keeps one
 
 
 @contextmanager
 def stepping(
-    model: Any, prompt: Sequence[int], room: int, opening: Sequence[int] = (), compile: bool = False
+    model: Any, prompt: Sequence[int], room: int, rows: int, opening: Sequence[int] = (), compile: bool = False
 ) -> Iterator[AnyStepper]:
-    """The fastest stepper that is right for `model`."""
+    """The fastest stepper that is right for `model`, and has the memory for `rows` rows at once."""
     wanted = (compile or model.device.type == "cuda") and len(prompt) <= _LONGEST_REPLAYED
-    if wanted and (key := replay_key(model)):
-        stepper = ReplayStepper(model, prompt, room, key, compile)
+    stepper = (
+        ReplayStepper(model, prompt, room, key, opening, compile) if wanted and (key := replay_key(model)) else None
+    )
+    if stepper and rows * stepper.bytes_per_row <= memory_to_use(model.device):
         yield stepper
         stepper.close()
     else:
         if compile:
             warnings.warn(
-                "compile=True has no effect: this model or prompt cannot take a step of fixed shape.", stacklevel=4
+                "compile=True has no effect: a step of fixed shape does not suit this model or prompt.", stacklevel=4
             )
         yield Stepper(model, prompt, room, opening)

@@ -73,7 +73,7 @@ class _TurnedAttention(nn.Module):
         mixed, _ = _stepping(self, query @ position_embeddings, key @ position_embeddings, value, None, self.scaling)
         return self.o_proj(mixed.flatten(2)), None
 
-# %% ../../nbs/decoding/static_attention.ipynb #cbc12e8f
+# %% ../../nbs/decoding/static_attention.ipynb #3084fd25
 def static_twins(model: Any, cache: Tensor, position: Tensor, mask: Tensor, compile: bool = False) -> tuple[Any, Any]:
     """The twin that reads a prompt into `cache`, and the one that takes a step at `position` under `mask`."""
     twins: Any = decoding_twin(model, "bragi_reading"), decoding_twin(model, "bragi_stepping")
@@ -84,7 +84,8 @@ def static_twins(model: Any, cache: Tensor, position: Tensor, mask: Tensor, comp
     if compile:
         for module in body.modules():
             if isinstance(module, GradientCheckpointingLayer):  # the layers are alike, so only one is compiled
-                module.forward = torch.compile(module.forward, dynamic=False)
+                every_shape: Any = torch._dynamo.config.patch(recompile_limit=256)
+                module.forward = every_shape(torch.compile(module.forward, dynamic=False))
     elif model.config.model_type in _TURNED_FAMILIES:
         body.rotary_emb = _Turn(body.rotary_emb)
         for module in body.layers:

@@ -54,7 +54,7 @@ def _twin_class(module: Any) -> type[nn.Module]:
         return _FusedNorm
     return _OneDnnLinear if _suits_one_dnn(module) else type(module)
 
-# %% ../../nbs/decoding/twin.ipynb #282c2ac7
+# %% ../../nbs/decoding/twin.ipynb #89db0591
 def _shared_prompt_attention(
     module: Any,
     query: Tensor,
@@ -91,10 +91,13 @@ def has_plain_attention(model: Any) -> bool:
     if model.config.model_type not in _PLAIN_ATTENTION or not type(model).__module__.startswith("transformers.models."):
         return False
     # device_map and `compile` bind a call to the module itself, and its twin would not be run.
-    bound = any("forward" in vars(module) or module._compiled_call_impl for module in model.modules())
-    return model.config._attn_implementation == "sdpa" and has_plain_cache(model) and not bound
+    odd = any(
+        "forward" in own or own.get("_compiled_call_impl") or own.get("is_causal") is False
+        for own in map(vars, model.modules())
+    )
+    return model.config._attn_implementation == "sdpa" and has_plain_cache(model) and not odd
 
-# %% ../../nbs/decoding/twin.ipynb #d2fc1540
+# %% ../../nbs/decoding/twin.ipynb #556ac216
 def decoding_twin(model: nn.Module, attention: str | None = None) -> nn.Module:
     """A twin of `model`, in evaluation mode, with the registered `attention` function if one is named."""
     config: Any = copy(model.config) if attention else None
@@ -109,4 +112,7 @@ def decoding_twin(model: nn.Module, attention: str | None = None) -> nn.Module:
             twin.config = config
         return twin
 
-    return twin_of(model)
+    whole = twin_of(model)
+    for name in ("_compiled_call", "_cache"):  # left by `generate`; a twin that is kept must not keep them alive
+        vars(whole).pop(name, None)
+    return whole

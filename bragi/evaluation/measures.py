@@ -65,7 +65,7 @@ def distinct_pairs(texts: Iterable[str]) -> float:
     pairs = [pair for text in texts for pair in pairwise(re.findall(r"[\w']+", text.lower()))]
     return len(set(pairs)) / len(pairs) if pairs else nan
 
-# %% ../../nbs/evaluation/measures.ipynb #171cb812
+# %% ../../nbs/evaluation/measures.ipynb #b358f960
 class Judge:
     """Scores fluency with a causal model, and topic fit with a sentence encoder."""
 
@@ -77,9 +77,9 @@ class Judge:
     ) -> None:
         self.name = f"{model} {encoder}"
         self.model, self.tokenizer = load_model(model, device)
-        reach = hub_options(encoder, {})
-        self.encoder = AutoModel.from_pretrained(encoder, use_safetensors=True, **reach).to(self.model.device)
-        self.encoder_tokenizer = AutoTokenizer.from_pretrained(encoder, **reach)
+        options = hub_options(encoder, {"use_safetensors": True, "local_files_only": False})
+        self.encoder = AutoModel.from_pretrained(encoder, **options).to(self.model.device)
+        self.encoder_tokenizer = AutoTokenizer.from_pretrained(encoder, local_files_only=options["local_files_only"])
         self._topics: dict[tuple[str, ...], torch.Tensor] = {}
 
     @torch.inference_mode()
