@@ -100,7 +100,7 @@ def decoding_figures(g: MetricGenerator) -> Iterator[Figure]:
     call = [partial(g, "A poem:\n", form=FORM, num_beams=4, trace=trace) for trace in (True, False)]
     yield Figure("a call with 4 beams and a trace, against without", "s", *in_turn(*call))
 
-# %% ../../../nbs/evaluation/speed/decoding.ipynb #cfb0ba4b
+# %% ../../../nbs/evaluation/speed/decoding.ipynb #7961e94b
 _TINY = """from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from bragi import MetricGenerator
 t = AutoTokenizer.from_pretrained(given)
@@ -119,7 +119,7 @@ def start_figures(g: MetricGenerator) -> Iterator[Figure]:
 
 
 def memory_figures(g: MetricGenerator) -> Iterator[Figure]:
-    for n in (1_000, 10_000):
+    for n in (1_000, 10_000, 20_000):
         if g.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(g.device)
             _composing(g, Form([4, 4]), n=n, particles=1)()

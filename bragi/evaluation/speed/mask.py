@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['FORMS', 'large_tokenizer', 'mask_figures']
 
-# %% ../../../nbs/evaluation/speed/mask.ipynb #8a2d5f60
+# %% ../../../nbs/evaluation/speed/mask.ipynb #cd04e30a
 import gc
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,6 +19,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 from wordfreq import top_n_list
 
+from ...constraint.index import word_index
 from ...decoding.options import encode_prompt, left_padded
 from ..decoders import SAMPLING, guidance_matcher, seeded, syllable_grammar
 from .timing import Figure, in_new_process, seconds
@@ -83,7 +85,7 @@ def _race(tokenizer: Any, poems: dict[Form, list[str]], label: str) -> Iterator[
     for name, pairs in times.items():
         yield Figure(f"{name}, {label}, against llguidance", "ms", *(1000 * fmean(side) for side in zip(*pairs)))
 
-# %% ../../../nbs/evaluation/speed/mask.ipynb #b73b63b0
+# %% ../../../nbs/evaluation/speed/mask.ipynb #551c557b
 def _share_of_generate(g: MetricGenerator, rows: int) -> float:
     inputs = left_padded([encode_prompt(g.tokenizer, "A poem about a lighthouse:\n\n")], 0, g.device)
     warper, inside = SyllableRestrictionWarper(g.tokenizer, FORMS[0], inputs["input_ids"].shape[1]), []
@@ -104,11 +106,13 @@ def _share_of_generate(g: MetricGenerator, rows: int) -> float:
 
 def mask_figures(g: MetricGenerator) -> Iterator[Figure]:
     separate = MetricGenerator(g.model, g.tokenizer, lexicon={"a": 1})  # its own index, so that the race starts cold
-    poems = {
-        form: [poem.text for poem in separate.compose("a harbor", form, 5, particles=1, progress=False)]
-        for form in FORMS
-    }
+    large = large_tokenizer()
+    ours, theirs = ({entry.key for entry in word_index(each).table.entries} for each in (g.tokenizer, large))
+    write = partial(
+        separate.compose, n=5, particles=1, forbid=sorted(ours - theirs), progress=False
+    )  # words that both can write
+    poems = {form: [poem.text for poem in write("a harbor", form)] for form in FORMS}
     yield from _race(g.tokenizer, poems, f"{len(g.tokenizer):,} tokens")
-    yield from _race(large_tokenizer(), poems, "150,000 tokens")
+    yield from _race(large, poems, "150,000 tokens")
     for rows in (1, 16):
         yield Figure(f"the warper's addition to generate, {rows} rows", "%", _share_of_generate(g, rows))
