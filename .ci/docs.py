@@ -42,8 +42,11 @@ def plain_outputs(notebook: Path) -> None:
     data = json.loads(notebook.read_bytes())
     for cell in data["cells"]:
         for output in cell.get("outputs", ()):
-            if "text/plain" in output.get("data", {}) and "<table" not in "".join(output["data"].get("text/html", "")):
-                output["data"].pop("text/html", None)
+            html = "".join((shown := output.get("data", {})).get("text/html", ""))
+            if "<table" in html:
+                shown["text/html"] = re.sub(r"<style.*?</style>\n", "", html, flags=re.S).splitlines(keepends=True)
+            elif "text/plain" in shown:
+                shown.pop("text/html", None)
     notebook.write_text(json.dumps(data))
 
 

@@ -3,7 +3,8 @@ project:
 
 format:
   html:
-    theme: cosmo
+    theme: default
+    header-includes: <style>.cell-output-display { margin-bottom:1em }</style>
     toc: true
     code-overflow: wrap
 
