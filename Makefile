@@ -39,6 +39,7 @@ bench: .venv/ready
 
 .venv/ready: requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("bragi needs Python 3.11 or newer: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	@echo "Installing bragi and its tools into .venv. The first time takes a few minutes."
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable ".[dev]" --config-settings editable_mode=compat
 	touch $@

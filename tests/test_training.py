@@ -83,6 +83,13 @@ def test_bad_rows_are_reported_with_file_and_line(tmp_path):
     ]
 
 
+def test_titles_are_dropped_where_certain_and_reported_where_not():
+    with pytest.warns(UserWarning, match="1 poems seem to have one: 'Moth' in row 2"):
+        corpus = load_corpus(["Porch Light\n\n[Verse 1]\nI drove all night", "Moth\n\nIt finds the lamp"], validation=0)
+    assert {example.text for example in corpus.train} == {"I drove all night", "Moth", "It finds the lamp"}
+    assert len(load_corpus(["Here we go again\n[Verse 1]\nI drove all night"]).train) == 2
+
+
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     kill = """class Kill(Callback):
     def on_train_batch_start(self, trainer, *_):
@@ -139,6 +146,7 @@ def test_lora_learns_resumes_and_composes(llama, llama_folder, tmp_path):
         fine_tune(ROWS, tmp_path / "resumed", callbacks=[Interrupt()], **options)
     resumed, whole = (fine_tune(ROWS, tmp_path / name, **options) for name in ("resumed", "whole"))
     torch.testing.assert_close(weights(resumed.folder), weights(whole.folder), atol=0, rtol=0)
+    assert len({path.stat().st_mode for path in whole.folder.iterdir()}) == 1
     assert whole.history.val_loss.dropna().is_monotonic_decreasing
     g, ids = MetricGenerator.from_pretrained(whole.folder), torch.tensor([[1, 5, 9]], device=DEVICE)
     assert not torch.allclose(g.model(ids).logits, llama.model(ids).logits)

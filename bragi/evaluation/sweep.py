@@ -95,7 +95,7 @@ def _decoders(given: Any) -> dict[str, tuple[Decoder, dict[str, Any]]]:
             raise BragiError(f"No decoder is named {value!r}. Choose from {', '.join(DECODERS)}.")
     return found
 
-# %% ../../nbs/evaluation/sweep.ipynb #0886e091
+# %% ../../nbs/evaluation/sweep.ipynb #0543803d
 def run_sweep(
     topics: str | Sequence[str],
     forms: Any,
@@ -168,8 +168,9 @@ def run_sweep(
         done = read_rows(folder)
         world.wait_for_everyone()  # all must see the same work left before any adds to it
         mine = [key for key in jobs if key not in done][world.process_index :: world.num_processes]
+        before, hidden = len(jobs.keys() & done) // world.num_processes, None if world.is_main_process else True
         for key in tqdm(
-            mine, "Sweep", unit=" poems", disable=None if world.is_main_process else True, delay=1, leave=False
+            mine, "Sweep", before + len(mine), initial=before, unit=" poems", disable=hidden, delay=1, leave=False
         ):
             append({"id": key, **measured(jobs[key])})
         world.wait_for_everyone()

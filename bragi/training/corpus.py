@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Example', 'Problem', 'Corpus', 'load_corpus']
 
-# %% ../../nbs/training/corpus.ipynb #1d416d23
+# %% ../../nbs/training/corpus.ipynb #d81f31ef
 import hashlib
 import json
 import re
@@ -23,7 +23,7 @@ from ..prompts import trained_prompt
 from ..verse.form import Form
 from ..verse.lexicon import Lexicon, LexiconLike, as_lexicon
 from ..verse.scansion import scan_lines
-from ..verse.text import VerseLine, decode_text, read_text, verse_lines
+from ..verse.text import VerseLine, decode_text, looks_like_title, read_text, verse_lines
 
 # %% ../../nbs/training/corpus.ipynb #6681da1b
 class Example(NamedTuple):
@@ -113,7 +113,7 @@ def _fields(row: Any, columns: Mapping[str, str]) -> tuple[str, str | None, str 
         raise BragiError(f"its {wrong[0]!r} is not text.")
     return row[names[0]], row.get(names[1]), row.get(names[2])
 
-# %% ../../nbs/training/corpus.ipynb #9ff939da
+# %% ../../nbs/training/corpus.ipynb #07b7346a
 def _stanzas(text: str, max_lines: int) -> list[list[VerseLine]]:
     stanzas = [list(lines) for _, lines in groupby(verse_lines(text), lambda line: line.stanza)]
     if not stanzas:
@@ -146,7 +146,7 @@ def load_corpus(
     )
     poems: dict[bytes, list[Example]] = {}
     seen: set[bytes] = set()
-    problems, duplicates = [], 0
+    problems, titled, duplicates = [], [], 0
     for where, row in tqdm(_rows(source), "Reading poems", unit=" poems", disable=None, delay=2, leave=False):
         try:
             text, topic, device = _fields(row, columns or {})
@@ -154,6 +154,8 @@ def load_corpus(
         except BragiError as error:
             problems.append(Problem(where, str(error)))
             continue
+        if len(stanzas[0]) == 1 < len(stanzas) and looks_like_title(stanzas[0][0].text):
+            titled.append(f"{stanzas[0][0].text!r} in {where}")
         poem = None
         for stanza in stanzas:
             try:
@@ -172,6 +174,11 @@ def load_corpus(
     if problems:
         warnings.warn(
             f"{len(problems):,} parts of the corpus were left out; all are in .problems:{listed}", stacklevel=2
+        )
+    if titled:
+        warnings.warn(
+            f"Titles are learned as verse; remove them. {len(titled):,} poems seem to have one: {titled[0]}.",
+            stacklevel=2,
         )
     order = sorted(poems)
     held = min(max(round(share * len(order)), share > 0), len(order) - 1)

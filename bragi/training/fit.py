@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['train_transformer', 'fine_tune']
 
-# %% ../../nbs/training/fit.ipynb #a96c41f8
+# %% ../../nbs/training/fit.ipynb #5bdbd649
 import json
+import shutil
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ from .corpus import Corpus, load_corpus
 from .loop import Run, claim, fit
 from ..transformer import DecoderOnlyTransformer
 
-# %% ../../nbs/training/fit.ipynb #61368f1a
+# %% ../../nbs/training/fit.ipynb #1d8ade87
 def _prepare(corpus: Any, folder: Path, control_codes: bool, arguments: dict[str, Any]) -> tuple[Corpus, list[str]]:
     """The corpus, and what its prompts will hold."""
     for name, low in [("steps", 1), ("batch_size", 1), ("seed", 0)]:
@@ -63,6 +64,7 @@ def _save_whole(folder: Path, *savers: Callable[[str], object]) -> None:
         for save in savers:
             save(scratch)
         for path in Path(scratch).iterdir():
+            shutil.copymode(folder / "run.json", path)  # safetensors makes a file that only its owner can read
             path.replace(folder / path.name)
 
 # %% ../../nbs/training/fit.ipynb #efde223d

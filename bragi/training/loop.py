@@ -31,7 +31,7 @@ with needs_extra("train"):
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.plugins import TorchCheckpointIO
 
-# %% ../../nbs/training/loop.ipynb #39433faf
+# %% ../../nbs/training/loop.ipynb #d2512b02
 @dataclass(frozen=True, repr=False)
 class Run:
     """A finished run: its folder, and a row for each step with `train_loss`, `learning_rate` and `val_loss`."""
@@ -55,7 +55,11 @@ def claim(folder: Path, corpus: Corpus, arguments: dict[str, Any]) -> None:
         with opening("run", record.read_bytes(), record) as saved:
             changed = [name for name in saved | arguments if saved.get(name) != arguments.get(name)]
         if changed:
-            raise BragiError(f"{folder} holds a run with another {' and '.join(changed)}. Train into a new folder.")
+            said = [
+                "another corpus" if name == "corpus" else f"{name}={saved.get(name)!r}, not {arguments.get(name)!r}"
+                for name in changed
+            ]
+            raise BragiError(f"{folder} holds a run with {' and '.join(said)}. Train into a new folder.")
     else:  # new, or a run that never reached a checkpoint
         folder.mkdir(parents=True, exist_ok=True)
         write_text(record, json.dumps(stamped("run", arguments), indent=2))

@@ -49,7 +49,7 @@ class Report:
     def __repr__(self) -> str:
         return "\n".join(map(str, self.faults)) or "The text fits the form."
 
-# %% ../../nbs/verse/check.ipynb #a263e1a9
+# %% ../../nbs/verse/check.ipynb #2083a365
 def stress_faults(number: int, words: list[Word], pattern: str) -> Iterator[Fault]:
     """The words of a line that go against `pattern`."""
     place = 0
@@ -75,9 +75,9 @@ def rhyme_faults(ends: dict[int, Word], form: "Form") -> Iterator[Fault]:
             )
         elif group and all(closeness(word, other) < (SLANT if form.slant else 1) for other in group.values()):
             first = min(group)
-            yield Fault(
-                number, "rhyme", f"{word.text!r} does not rhyme with {group[first].text!r} (line {first}).", word.text
-            )
+            near = any(closeness(word, other) >= SLANT for other in group.values())
+            message = f"{word.text!r} does not rhyme with {group[first].text!r} (line {first})."
+            yield Fault(number, "rhyme", message + " It is a near rhyme, which slant=True allows." * near, word.text)
         else:
             group[number] = word
 

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['MAX_TEXT_BYTES', 'ENCODINGS', 'SECTION_WORDS', 'LABEL_WORDS', 'NUMBERED_SECTIONS', 'ORDINALS', 'decode_text',
-           'read_text', 'clean', 'VerseLine', 'verse_lines']
+           'read_text', 'clean', 'looks_like_title', 'VerseLine', 'verse_lines']
 
-# %% ../../nbs/verse/text.ipynb #80ced9ae
+# %% ../../nbs/verse/text.ipynb #62ebca9a
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ def clean(text: str) -> str:
     text = re.sub(r"(?<=\d)(?=[¼-¾⅓-⅞])", " ", _INVISIBLE.sub("", text))
     return unicodedata.normalize("NFKC", text.translate(_LOOKALIKES))
 
-# %% ../../nbs/verse/text.ipynb #e026d8a8
+# %% ../../nbs/verse/text.ipynb #1785bbca
 SECTION_WORDS = frozenset(
     "verse chorus prechorus bridge intro outro refrain hook interlude instrumental coda stanza canto repeat".split()
 )
@@ -79,6 +79,7 @@ _HEADING = re.compile(
     rf"|(?:{'|'.join(LABEL_WORDS)}) ?:.*",
     re.I,
 )
+_FIRST_HEADING = re.compile(r"\[verse\]:?|\W{0,3}(?:intro|verse ?(?:1|i|one))\W{0,3}", re.I)
 _NUMERAL = re.compile(r"(?=[IVXL]{2}|[VX])L?X{0,3}(?:IX|IV|V?I{0,3})\.?")
 _LABEL = re.compile(rf"^(?:{_SECTION} ?:|\d{{1,2}}[.)] (?=\D))", re.I)
 
@@ -101,7 +102,7 @@ def _is_chords(line: str, among_chords: bool) -> bool:
     only_words = not among_chords and set(re.findall(r"\w+", line)) <= {"A", "Am"}
     return not only_words and bool(_CHORD_LINE.fullmatch(line) or _TABLATURE.fullmatch(line))
 
-# %% ../../nbs/verse/text.ipynb #9a74f00e
+# %% ../../nbs/verse/text.ipynb #5c785a94
 # A pattern, and whether two numbers that differ by `more` and stand `apart` lines are in step.
 _NUMBERINGS: list[tuple[str, Callable[[int, int], bool]]] = [
     (r"(?<=[\s—])\d{0,3}[05]$|^\d{0,3}[05](?=\s+[A-Z])", lambda more, apart: more in (5, 10) and abs(more - apart) < 2),
@@ -125,6 +126,24 @@ def _without_numbering(lines: list[str]) -> list[str]:
     return lines
 
 
+def looks_like_title(line: str) -> bool:
+    """Whether a line is a few words in title case, with no mark at the end."""
+    words = line.split()
+    return (
+        0 < len(words) <= 8
+        and words[-1][-1].isalnum()
+        and all(word[0].isupper() for word in [words[0], words[-1], *(w for w in words if len(w) > 4)])
+    )
+
+
+def _without_title(lines: list[str]) -> list[str]:
+    """Drop a title that stands alone above the heading of a song's first verse. Anywhere else it could be sung."""
+    filled = list(islice((place for place, line in enumerate(lines) if line.strip()), 2))
+    if len(filled) == 2 and looks_like_title(lines[filled[0]]) and _FIRST_HEADING.fullmatch(lines[filled[1]].strip()):
+        lines[filled[0]] = ""
+    return lines
+
+
 class VerseLine(NamedTuple):
     """A line of verse, with its line number in the pasted text (from 1) and its stanza (from 0)."""
 
@@ -135,7 +154,7 @@ class VerseLine(NamedTuple):
 
 def verse_lines(text: str) -> Iterator[VerseLine]:
     """The lines of `text` that are sung. Blank lines, headings and rules such as `* * *` end a stanza."""
-    lines = _without_numbering(clean(text).splitlines())
+    lines = _without_title(_without_numbering(clean(text).splitlines()))
     numbered = any(line.strip(". ") == "II" for line in lines)  # only then is a lone "I" a heading
     stanza, started, among_chords = 0, False, False
     for number, raw in enumerate(lines, 1):
