@@ -10,9 +10,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from bragi import BragiError, Form, Lexicon, scan
+from bragi.constraint.table import kind, plain_entry
 from bragi.logit_warpers import SyllableRestrictionWarper
 from bragi.verse.form import NAMED_FORMS
-from bragi.verse.vocabulary import DANGLING
+from bragi.verse.lexicon import DEFAULT_LEXICON
+from bragi.verse.text import verse_lines
+from bragi.verse.vocabulary import DANGLING, writing_words
 
 TOY = ["the", "moon", "moonlit", "don't", "banana"]
 
@@ -171,3 +174,11 @@ def test_the_largest_form_is_accepted(merging_tokenizer):
     form = Form([64] * 500, stress=["01" * 32] * 500, rhyme=[f"A{line // 2}" for line in range(500)])
     warper = SyllableRestrictionWarper(merging_tokenizer, form, 0)
     assert warper(torch.zeros(1, 0, dtype=torch.long), torch.zeros(1, len(merging_tokenizer))).isfinite().any()
+
+
+@pytest.mark.parametrize("line", ["{}?", "{}: so", "{} two"])
+def test_every_word_that_may_start_a_line_is_read_back(line):
+    entries = [plain_entry(word, DEFAULT_LEXICON) for word in writing_words(DEFAULT_LEXICON)]
+    starters = [entry for entry in entries if not kind(entry, DEFAULT_LEXICON, None).earliest]
+    texts = [line.format(spelling) for entry in starters for spelling in entry.spellings]
+    assert len(texts) > 50_000 and [text for text in texts if [each.text for each in verse_lines(text)] != [text]] == []

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['foreign_language']
 
-# %% ../../nbs/verse/language.ipynb #26729433
+# %% ../../nbs/verse/language.ipynb #fe914c57
 from collections.abc import Sequence
 from math import log10
 
+from .lexicon import DEFAULT_LEXICON
+from .vocabulary import writing_words
 from .words import Word
 
-# %% ../../nbs/verse/language.ipynb #120989ec
+# %% ../../nbs/verse/language.ipynb #9dcbba84
 _LANGUAGES = {
     "es": "Spanish", "fr": "French", "de": "German", "it": "Italian", "pt": "Portuguese", "nl": "Dutch",
     "sv": "Swedish", "pl": "Polish", "tr": "Turkish", "fi": "Finnish", "id": "Indonesian", "ro": "Romanian",
@@ -44,4 +46,4 @@ def foreign_language(words: Sequence[Word]) -> str | None:
     clear = sum(gains[name]) > max(1.3 * len(distinct), 4.2) and sum(gain > 0.7 for gain in gains[name]) >= 0.6 * len(
         distinct
     )
-    return name if clear else None
+    return name if clear and not distinct.issubset(writing_words(DEFAULT_LEXICON)) else None

@@ -55,7 +55,7 @@ def clean(text: str) -> str:
     text = re.sub(r"(?<=\d)(?=[¼-¾⅓-⅞])", " ", _INVISIBLE.sub("", text))
     return unicodedata.normalize("NFKC", text.translate(_LOOKALIKES))
 
-# %% ../../nbs/verse/text.ipynb #1785bbca
+# %% ../../nbs/verse/text.ipynb #cb9992df
 SECTION_WORDS = frozenset(
     "verse chorus prechorus bridge intro outro refrain hook interlude instrumental coda stanza canto repeat".split()
 )
@@ -69,7 +69,7 @@ _TIMES_IN_WORDS = rf"(?:{_TIMES}|twice|(?:\d\d?|two|three|four) times)"
 _SECTION = (
     rf"(?:(?:{'|'.join(ORDINALS)}|\d(?:st|nd|rd|th)) (?:{'|'.join(NUMBERED_SECTIONS)})"
     rf"|(?:pre|post)[- ]chorus|repeat (?:the )?(?:chorus|verse|refrain|bridge)|{'|'.join(sorted(SECTION_WORDS))})"
-    rf"(?: ?#?{_COUNT})?(?: ?\(?{_TIMES_IN_WORDS}\)?)?"
+    rf"(?:(?: | ?#|(?=\d)){_COUNT})?(?: ?\(?{_TIMES_IN_WORDS}\)?)?"
 )
 _CHORD = r"(?:[A-G][#b♯♭]?(?:maj|min|dim|aug|sus|add|[mM+°]|[#b]?\d){0,5}(?:/[A-G][#b♯♭]?)?|N\.C\.)"
 _HEADING = re.compile(
