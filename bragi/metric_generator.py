@@ -37,7 +37,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #35f3c48d
+# %% ../nbs/metric_generator.ipynb #10a64a37
 MAX_POEMS = 1_000_000
 
 
@@ -135,28 +135,13 @@ class MetricGenerator:
             **demands.changed(),
             **{name: value for name, value in extra.items() if value is not None},
         }
-        poems = []
-        with stepping(
-            self.model, tokens, expected, sampling.particles, constraint.opening(min(most_steps - 1, 256)), compile
-        ) as stepper:
+        about = topic, text, self.name, seed, record, self.lexicon.overrides
+        poems, opening = [], constraint.opening(min(most_steps - 1, 256))
+        with stepping(self.model, tokens, expected, sampling.particles, opening, compile) as stepper:
             for draft in distinct_drafts(
                 stepper, constraint, taste, sampling, n, seed, most_steps, trace, batch_size, progress, on_step
             ):
-                verse = self._checked(draft.tokens, constraint)
-                poems.append(
-                    Poem(
-                        verse,
-                        form,
-                        draft.score,
-                        topic,
-                        text,
-                        self.name,
-                        seed,
-                        record,
-                        self.lexicon.overrides,
-                        draft.trace,
-                    )
-                )
+                poems.append(Poem(self._checked(draft.tokens, constraint), form, draft.score, *about, draft.trace))
         return sorted(poems, key=lambda poem: -(poem.score or 0))
 
     def prompt_for(
@@ -303,10 +288,10 @@ class MetricGenerator:
     def _read(self, text: str) -> tuple[list[int], str]:
         """The budget of a text, and its words."""
         lines = scan(text, lexicon=self.lexicon).lines
-        own = with_breaks([line.cost(self.lexicon) for line in lines], lines)
-        return self.verse_handler.describe(text)[0] if self.verse_handler else own, " ".join(
-            line.text for line in lines
-        )
+        words = " ".join(line.text for line in lines)
+        if self.verse_handler:
+            return self.verse_handler.describe(text)[0], words
+        return with_breaks([line.cost(self.lexicon) for line in lines], lines), words
 
     def _end_tokens(self, own: Any = None) -> list[int]:
         return end_tokens(own, self.tokenizer.eos_token_id, self.model.generation_config.eos_token_id)

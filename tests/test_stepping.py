@@ -17,6 +17,7 @@ from bragi.decoding.replay import ReplayStepper, replay_key, stepping
 from bragi.decoding.stepper import Stepper
 from bragi.decoding.twin import _PLAIN_ATTENTION, has_plain_attention
 
+ATOL = 3e-4 if DEVICE == "cuda" else 2e-4
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
@@ -43,7 +44,7 @@ def replaying(model, prompt, room, compile=False):
 
 
 @torch.no_grad()
-def assert_steps_as_a_full_pass(model, stepper, prompt, atol=3e-4):
+def assert_steps_as_a_full_pass(model, stepper, prompt, atol=ATOL):
     def full_pass(rows):
         return model(torch.tensor(rows, device=DEVICE)).logits[:, -1].float()
 
@@ -77,7 +78,7 @@ def test_other_families(family, more):
 
 
 @pytest.mark.parametrize("kind", [Stepper, replaying])
-@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 3e-4), (torch.bfloat16, 0.03), (torch.float16, 0.005)])
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, ATOL), (torch.bfloat16, 0.03), (torch.float16, 0.005)])
 def test_wide_layers_in_each_precision(kind, dtype, atol):
     model = small_model("llama", hidden_size=512, intermediate_size=512, initializer_range=0.02).to(dtype)
     assert_steps_as_a_full_pass(model, kind(model, [3, 4, 5], 2), [3, 4, 5], atol)
@@ -125,8 +126,8 @@ def test_a_kept_batch_follows_the_model_and_goes_with_it():
 def test_an_opening_is_read_with_the_prompt():
     model, opening = small_model("qwen3"), random.Random(0).choices(range(3, 64), k=70)
     replayed, plain = ReplayStepper(model, [3], 2, replay_key(model), opening), Stepper(model, [3], 2, opening[:63])
-    torch.testing.assert_close(replayed.start(2), plain.start(2), atol=3e-4, rtol=0)
-    torch.testing.assert_close(replayed.step([0, 1], [4, 5]), plain.step([0, 1], [4, 5]), atol=3e-4, rtol=0)
+    torch.testing.assert_close(replayed.start(2), plain.start(2), atol=ATOL, rtol=0)
+    torch.testing.assert_close(replayed.step([0, 1], [4, 5]), plain.step([0, 1], [4, 5]), atol=ATOL, rtol=0)
 
 
 def test_rows_that_would_not_fit_share_their_prompt():

@@ -82,7 +82,7 @@ def _shelve(model: Any, key: Hashable, compile: bool, batch: StaticBatch) -> Non
             del shelf[0]
         _SHELVES[model] = shelf
 
-# %% ../../nbs/decoding/replay.ipynb #d7023cf2
+# %% ../../nbs/decoding/replay.ipynb #7e531773
 def _rounded(tokens: int) -> int:
     return -(-tokens // 128) * 128
 
@@ -100,27 +100,27 @@ class ReplayStepper:
         compile: bool = False,
     ) -> None:
         self.device, self._prompt = model.device, [*prompt, *opening[: MOST_KNOWN - 1]]
-        self._known, self._capacity = (
-            1 + len(self._prompt) - len(prompt),
-            _rounded(max(len(prompt) + room, len(self._prompt))),
-        )
-        self._shelf, self._batches = (model, key, compile), list[StaticBatch]()  # the one in use, once there is one
+        self._known = 1 + len(self._prompt) - len(prompt)
+        self._capacity = _rounded(max(len(prompt) + room, len(self._prompt)))
+        self._shelf = model, key, compile
+        self._batch: StaticBatch | None = None
         cached = cache_shape(model.config, 1, self._capacity).numel() * model.dtype.itemsize
         self.bytes_per_row = 2 * cached + 16 * model.config.vocab_size
 
     def start(self, rows: int) -> Tensor:
-        if not self._batches or self._batches[0].rows < rows:
-            self._batches = [_take(*self._shelf, rows, self._capacity)]
+        if not self._batch or self._batch.rows < rows:
+            self._batch = _take(*self._shelf, rows, self._capacity)
         self._position = len(self._prompt)
-        return self._batches[0].read(self._prompt, self._known)
+        return self._batch.read(self._prompt, self._known)
 
     def step(self, sources: Sequence[int], tokens: Sequence[int]) -> Tensor:
-        (batch,), written = self._batches, slice(len(self._prompt), self._position)
+        batch, written = self._batch, slice(len(self._prompt), self._position)
+        assert batch, "call start first"
         if self._position == batch.capacity:
             full, batch = batch, _take(*self._shelf, batch.rows, _rounded(batch.capacity * 5 // 4))
             batch.cache.zero_()[..., : full.capacity, :] = full.cache
             self.close()
-            self._batches = [batch]
+            self._batch = batch
         if list(sources) != list(range(len(sources))):
             origins, targets = moved_rows(sources, self.device)
             batch.cache[:, :, targets, :, written] = batch.cache[:, :, origins, :, written]
@@ -129,8 +129,9 @@ class ReplayStepper:
 
     def close(self) -> None:
         """Leave the batch for a later call."""
-        while self._batches:
-            _shelve(*self._shelf, self._batches.pop())
+        if batch := self._batch:
+            self._batch = None
+            _shelve(*self._shelf, batch)
 
 # %% ../../nbs/decoding/replay.ipynb #dcc7995e
 AnyStepper = Stepper | ReplayStepper

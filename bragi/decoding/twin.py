@@ -54,7 +54,7 @@ def _twin_class(module: Any) -> type[nn.Module]:
         return _FusedNorm
     return _OneDnnLinear if _suits_one_dnn(module) else type(module)
 
-# %% ../../nbs/decoding/twin.ipynb #89db0591
+# %% ../../nbs/decoding/twin.ipynb #1ecc55a2
 def _shared_prompt_attention(
     module: Any,
     query: Tensor,
@@ -90,7 +90,7 @@ def has_plain_attention(model: Any) -> bool:
     """Whether a twin of `model` can be given another attention function."""
     if model.config.model_type not in _PLAIN_ATTENTION or not type(model).__module__.startswith("transformers.models."):
         return False
-    # device_map and `compile` bind a call to the module itself, and its twin would not be run.
+    # device_map and `compile` bind a call to the module itself, so its twin would not be run; and ours are causal.
     odd = any(
         "forward" in own or own.get("_compiled_call_impl") or own.get("is_causal") is False
         for own in map(vars, model.modules())
