@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'MetricGenerator']
 
-# %% ../nbs/metric_generator.ipynb #7da7a32a
+# %% ../nbs/metric_generator.ipynb #e26dd87b
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,9 +23,9 @@ from .constraint.demands import Demands
 from .decoding.batches import distinct_drafts
 from .decoding.options import encode_prompt, generation_options, left_padded
 from .decoding.particles import Sampling, Search
-from .decoding.replay import stepping
-from .decoding.static import NOT_RECORDING
 from .decoding.taste import Taste
+from .engines import NOT_RECORDING
+from .engines.choice import open_engine
 from .errors import BragiError, FormError, NaNLogitsError, OffFormError, strings, whole
 from .loading import as_causal_lm, context_window, load_model, pick_device
 from .logit_warpers import SyllableRestrictionWarper, as_forms, end_tokens
@@ -37,7 +37,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #10a64a37
+# %% ../nbs/metric_generator.ipynb #d9f50c1e
 MAX_POEMS = 1_000_000
 
 
@@ -136,8 +136,8 @@ class MetricGenerator:
             **{name: value for name, value in extra.items() if value is not None},
         }
         about = topic, text, self.name, seed, record, self.lexicon.overrides
-        poems, opening = [], constraint.opening(min(most_steps - 1, 256))
-        with stepping(self.model, tokens, expected, sampling.particles, opening, compile) as stepper:
+        poems = []
+        with open_engine(self.model, tokens, expected, sampling.particles, compile) as stepper:
             for draft in distinct_drafts(
                 stepper, constraint, taste, sampling, n, seed, most_steps, trace, batch_size, progress, on_step
             ):

@@ -36,6 +36,7 @@ website:
       - {section: Verse, contents: verse/*.ipynb}
       - {section: Constraint, contents: constraint/*.ipynb}
       - {section: Decoding, contents: decoding/*.ipynb}
+      - {section: Engines, contents: engines/*.ipynb}
       - {section: Model, contents: model/*.ipynb}
       - {section: Training, contents: training/*.ipynb}
       - {section: Dashboards, contents: dashboards/*.ipynb}

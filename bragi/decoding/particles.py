@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Floats', 'Sampling', 'Draft', 'Search']
 
-# %% ../../nbs/decoding/particles.ipynb #c649e28d
+# %% ../../nbs/decoding/particles.ipynb #c7de83f4
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,9 +17,9 @@ from torch import Tensor
 
 from ..constraint.automaton import Constraint, State, masks
 from .recorder import Recorder
-from .replay import AnyStepper
 from .taste import Taste, Tokens
 from .trace import Generation, Trace
+from ..engines.protocol import Engine
 from ..errors import NaNLogitsError, OffFormError, number_from, whole
 
 # %% ../../nbs/decoding/particles.ipynb #5190476a
@@ -64,13 +64,13 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #c2f32ce8
+# %% ../../nbs/decoding/particles.ipynb #3bf52826
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
     def __init__(
         self,
-        stepper: AnyStepper,
+        stepper: Engine,
         constraint: Constraint,
         taste: Taste,
         sampling: Sampling,
@@ -97,14 +97,17 @@ class Search:
     def run(self, most_steps: int, on_step: Callable[["Search"], object]) -> list[Draft]:
         """Decode until every particle is finished, and return the best of each population."""
         live = np.arange(len(self.states))  # the particle in each of the model's rows
-        known = self.stepper.start(len(live))[:, None].expand(-1, len(live), -1)
+        known = self.stepper.start(len(live), self.constraint.opening(min(most_steps - 1, 256)))[:, None].expand(
+            -1, len(live), -1
+        )
         logits = known[0]
         for step in range(1, most_steps + 1):
             live = _seated(sources := self._choose(live, logits))
             if step < len(known):
                 logits = known[step]
             elif len(live) and step < most_steps:
-                logits = self.stepper.step(sources[live].tolist(), self.tokens[live, -1].tolist())
+                rows = sources[live] * (step > len(known))
+                logits = self.stepper.step(rows.tolist(), self.tokens[live, -1:].tolist())[:, 0]
             self.states = [self.constraint.after(*each) for each in zip(self.states, self.tokens[:, -1].tolist())]
             on_step(self)
             if not len(live):

@@ -1,4 +1,4 @@
-"""Both steppers give the logits of a full pass. With a GPU, that is through CUDA graphs."""
+"""Every engine gives the logits of a full pass. With a GPU, that is through CUDA graphs."""
 
 import copy
 import gc
@@ -12,10 +12,12 @@ from conftest import DEVICE
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from bragi import MetricGenerator, scan
-from bragi.decoding import replay
-from bragi.decoding.replay import ReplayStepper, replay_key, stepping
-from bragi.decoding.stepper import Stepper
-from bragi.decoding.twin import _PLAIN_ATTENTION, has_plain_attention
+from bragi.engines import replay
+from bragi.engines.cached import CachedEngine
+from bragi.engines.choice import open_engine
+from bragi.engines.families import FAMILIES, Trait, has_plain_attention
+from bragi.engines.replay import ReplayEngine, replay_key
+from bragi.engines.shared import SharedEngine, twin_forward
 
 ATOL = 3e-4 if DEVICE == "cuda" else 2e-4
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -40,26 +42,47 @@ def small_model(family, **more):
 
 
 def replaying(model, prompt, room, compile=False):
-    return ReplayStepper(model, prompt, room, replay_key(model), compile=compile)
+    return ReplayEngine(model, prompt, room, 1, replay_key(model), compile)
+
+
+def sharing(model, prompt, room):
+    return SharedEngine(twin_forward(model), model.device, prompt, room)
+
+
+def walk(engine, prompt):
+    """Fork, drop and go back. Yields logits, each with the text that they should follow."""
+    draw = random.Random(0)
+    for opening in ([], [7, 8, 9], [7, 10]):
+        yield from zip(engine.start(5, opening), ([*prompt, *opening[:end]] for end in range(4)), strict=False)
+        rows = [[*prompt, *opening]]
+        for size, count in [(3, 1), (5, 1), (2, 3), (4, 1), (1, 1)][: 5 if opening else 2]:
+            sources = draw.choices(range(len(rows)), k=size)
+            tokens = [draw.choices(range(3, 64), k=count) for _ in sources]
+            rows = [rows[source] + more for source, more in zip(sources, tokens)]
+            logits = engine.step(sources, tokens)
+            assert logits.shape[:2] == (size, count) and logits.dtype == torch.float32
+            for row, found in zip(rows, logits):
+                yield from zip(found, (row[: len(row) - left] for left in reversed(range(count))))
 
 
 @torch.no_grad()
-def assert_steps_as_a_full_pass(model, stepper, prompt, atol=ATOL):
-    def full_pass(rows):
-        return model(torch.tensor(rows, device=DEVICE)).logits[:, -1].float()
-
-    draw = random.Random(0)
-    for _ in range(2):
-        rows = [prompt] * 5
-        torch.testing.assert_close(stepper.start(5), full_pass([prompt]), atol=atol, rtol=0)
-        for size in (5, 5, 3, 4, 4, 1):
-            sources, tokens = draw.choices(range(len(rows)), k=size), draw.choices(range(3, 64), k=size)
-            rows = [[*rows[source], token] for source, token in zip(sources, tokens)]
-            torch.testing.assert_close(stepper.step(sources, tokens), full_pass(rows), atol=atol, rtol=0)
+def assert_steps_as_a_full_pass(model, engine, prompt, atol=ATOL):
+    by_length = {}
+    for logits, text in list(walk(engine, prompt)):  # held to the end, since later calls must leave them alone
+        by_length.setdefault(len(text), []).append((logits, text))
+    for logits, texts in (zip(*pairs) for pairs in by_length.values()):
+        expected = model(input_ids=torch.tensor(texts, device=DEVICE), use_cache=False).logits[:, -1].float()
+        torch.testing.assert_close(torch.stack(logits), expected, atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("kind", [Stepper, replaying])
-@pytest.mark.parametrize("family", _PLAIN_ATTENTION)
+def assert_chosen_engine_is_right(model, kind, prompt=(3, 4, 5), atol=ATOL):
+    with open_engine(model, prompt, 2, 5) as engine:
+        assert isinstance(engine, kind)
+        assert_steps_as_a_full_pass(model, engine, prompt, atol)
+
+
+@pytest.mark.parametrize("kind", [sharing, replaying])
+@pytest.mark.parametrize("family", [name for name, known in FAMILIES.items() if Trait.PLAIN_ATTENTION in known])
 def test_plain_families(family, kind):
     model = small_model(family, **({"sliding_window": None} if family == "mistral" else {}))
     prompt = random.Random(0).choices(range(3, 64), k=125)  # so that a batch of 128 is outgrown
@@ -74,10 +97,10 @@ def test_plain_families(family, kind):
 def test_other_families(family, more):
     model = small_model(family, **more)
     assert not has_plain_attention(model) and not replay_key(model)
-    assert_steps_as_a_full_pass(model, Stepper(model, [3, 4, 5], 2), [3, 4, 5])
+    assert_chosen_engine_is_right(model, CachedEngine)
 
 
-@pytest.mark.parametrize("kind", [Stepper, replaying])
+@pytest.mark.parametrize("kind", [sharing, replaying])
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, ATOL), (torch.bfloat16, 0.03), (torch.float16, 0.005)])
 def test_wide_layers_in_each_precision(kind, dtype, atol):
     model = small_model("llama", hidden_size=512, intermediate_size=512, initializer_range=0.02).to(dtype)
@@ -85,7 +108,7 @@ def test_wide_layers_in_each_precision(kind, dtype, atol):
 
 
 def test_a_window_shorter_than_the_batch():
-    model = small_model("gpt2", n_positions=9, num_key_value_heads=1)  # which GPT-2 ignores
+    model = small_model("gpt2", n_positions=13, num_key_value_heads=1)  # which GPT-2 ignores
     assert_steps_as_a_full_pass(model, replaying(model, [3, 4, 5], 6), [3, 4, 5])
 
 
@@ -98,7 +121,7 @@ def test_a_compiled_step():
 def test_a_model_that_its_owner_compiled():
     model = small_model("llama")
     model.model.compile(backend="eager")
-    assert_steps_as_a_full_pass(model, Stepper(model, [3, 4, 5]), [3, 4, 5])
+    assert_chosen_engine_is_right(model, CachedEngine)
 
 
 def test_a_kept_batch_follows_the_model_and_goes_with_it():
@@ -106,8 +129,8 @@ def test_a_kept_batch_follows_the_model_and_goes_with_it():
     model.get_compiled_call(None)  # as `generate` does with a static cache
 
     def batch_used():
-        assert_steps_as_a_full_pass(model, stepper := replaying(model, [3, 4, 5], 2), [3, 4, 5])
-        stepper.close()
+        assert_steps_as_a_full_pass(model, engine := replaying(model, [3, 4, 5], 2), [3, 4, 5])
+        engine.close()
         return replay._SHELVES[model][-1][2]
 
     first = batch_used()
@@ -123,19 +146,31 @@ def test_a_kept_batch_follows_the_model_and_goes_with_it():
     assert last() is None
 
 
-def test_an_opening_is_read_with_the_prompt():
-    model, opening = small_model("qwen3"), random.Random(0).choices(range(3, 64), k=70)
-    replayed, plain = ReplayStepper(model, [3], 2, replay_key(model), opening), Stepper(model, [3], 2, opening[:63])
-    torch.testing.assert_close(replayed.start(2), plain.start(2), atol=ATOL, rtol=0)
-    torch.testing.assert_close(replayed.step([0, 1], [4, 5]), plain.step([0, 1], [4, 5]), atol=ATOL, rtol=0)
+@pytest.mark.parametrize("kind", [sharing, replaying])
+@torch.no_grad()
+def test_a_long_prompt_and_a_long_opening(kind):
+    model, text = small_model("qwen3"), random.Random(0).choices(range(3, 64), k=600)
+    engine, expected = kind(model, text[:300], 2), model(torch.tensor([text], device=DEVICE)).logits[0]
+    torch.testing.assert_close(engine.start(2, text[300:-1]), expected[299:-1], atol=ATOL, rtol=0)
+    torch.testing.assert_close(engine.step([0], [text[-1:]])[0], expected[-1:], atol=ATOL, rtol=0)
+
+
+def test_going_back_reads_only_what_is_new_and_a_run_is_one_pass():
+    model, read = small_model("llama"), []
+    model.model.embed_tokens.register_forward_hook(lambda module, given, _: read.append(given[0].tolist()))
+    with open_engine(model, [3, 4, 5], 9, 2) as engine:
+        for opening in ([6, 7], [6, 8, 9], [6], []):
+            engine.start(2, opening)
+        engine.step([0, 0], [[10, 11], [12, 13]])
+    assert read == [[[3, 4, 5]], [[6, 7]], [[8, 9]], [[10, 11], [12, 13]]]
 
 
 def test_rows_that_would_not_fit_share_their_prompt():
     model = small_model("llama")
-    with stepping(model, [3], 2, rows=2, compile=True) as stepper:
-        assert isinstance(stepper, ReplayStepper)
-    with pytest.warns(match="no effect"), stepping(model, [3], 2, rows=10**7, compile=True) as stepper:
-        assert isinstance(stepper, Stepper)
+    with open_engine(model, [3], 2, rows=2, compile=True) as engine:
+        assert isinstance(engine, ReplayEngine)
+    with pytest.warns(match="no effect"), open_engine(model, [3], 2, rows=10**7, compile=True) as engine:
+        assert isinstance(engine, SharedEngine)
 
 
 def test_what_a_replay_would_miss_is_not_replayed():
@@ -152,21 +187,6 @@ def test_what_a_replay_would_miss_is_not_replayed():
     assert replay_key(small_model("gemma", use_bidirectional_attention=True)) is None
 
 
-def test_kept_first_lines_take_no_steps(merging, monkeypatch):
-    def write():
-        calls = []
-        with merging.model.register_forward_hook(lambda *_: calls.append(None)):
-            (poem,) = merging.compose("rain", [4, 4, 3], keep=["The rain is here,", "the night is long,"], trace=True)
-        return poem, len(calls)
-
-    poem, few = write()
-    monkeypatch.setattr("bragi.constraint.automaton.Constraint.opening", lambda self, most: [])
-    stepped, many = write()
-    assert poem.text == stepped.text and poem.score == pytest.approx(stepped.score, abs=1e-3) and few <= many - 10
-    masses = [each.trace.to_frame().masked_mass.tolist() for each in (poem, stepped)]
-    assert masses[0] == pytest.approx(masses[1], abs=1e-4)
-
-
 @needs_cuda
 def test_a_gpu_writes_the_poems_of_a_cpu(merging):
     on_cpu = MetricGenerator(copy.deepcopy(merging.model), merging.tokenizer, "cpu")
@@ -178,14 +198,14 @@ def test_a_gpu_writes_the_poems_of_a_cpu(merging):
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_graph_survives_the_freeing_of_cublas_workspaces(bias):
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "initializer_range": 0.01}
-    stepper = replaying(small_model("llama", mlp_bias=bias, **sizes).bfloat16(), [3, 4, 5], 2)
-    stepper.start(1)
-    before = stepper.step([0], [6]).clone()
+    engine = replaying(small_model("llama", mlp_bias=bias, **sizes).bfloat16(), [3, 4, 5], 2)
+    engine.start(1)
+    before = engine.step([0], [[6]]).clone()
     torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does
     torch.cuda.empty_cache()
     others = [torch.ones(2**size, dtype=torch.uint8, device=DEVICE) for size in (20, 22, 25) for _ in range(8)]
-    stepper.start(1)
-    assert torch.equal(stepper.step([0], [6]), before) and all((other == 1).all() for other in others)
+    engine.start(1)
+    assert torch.equal(engine.step([0], [[6]]), before) and all((other == 1).all() for other in others)
 
 
 @needs_cuda
