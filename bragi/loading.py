@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ADAPTER_CONFIG', 'pick_device', 'hub_options', 'as_causal_lm', 'load_model']
 
-# %% ../nbs/loading.ipynb #ec4c4dfc
+# %% ../nbs/loading.ipynb #060df898
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from .engines.conversion import mark_for_int8
 from .engines.families import context_window as context_window
 from .errors import BragiError, needs_extra
 from .settings import load_settings
@@ -45,7 +46,7 @@ def hub_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     # The search for an adapter does not inherit the option.
     return {"adapter_kwargs": {"local_files_only": True}} | options if options.get("local_files_only") else options
 
-# %% ../nbs/loading.ipynb #4ea3aeb8
+# %% ../nbs/loading.ipynb #d5158dab
 ADAPTER_CONFIG = "bragi.json"
 
 
@@ -93,7 +94,8 @@ def load_model(
     """A model and its tokenizer. `options`, such as `device_map`, go to transformers' `from_pretrained`."""
     settings = load_settings()
     name, target, dtype = str(name or settings.model), pick_device(device or settings.device), dtype or settings.dtype
-    if dtype == "auto" and target.type == "cpu" and "device_map" not in options:
+    insist = str(dtype).removeprefix("torch.") == "int8"
+    if int8 := insist or (dtype == "auto" and target.type == "cpu" and "device_map" not in options):
         dtype = "float32"
     options = hub_options(name, {"use_safetensors": True, "trust_remote_code": False, "dtype": dtype} | options)
     shared = {
@@ -110,4 +112,8 @@ def load_model(
             "Check its files" if Path(name).is_dir() else "Check the name, and the network if it is not yet downloaded"
         )
         raise BragiError(f"The model {name!r} could not be loaded. {advice}. The cause: {error}") from error
-    return (model if "device_map" in options else model.to(target)), tokenizer
+    if "device_map" not in options:
+        model.to(target)
+    if int8:
+        mark_for_int8(model, tokenizer, insist)
+    return model, tokenizer

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from .errors import BragiError
 from .verse.text import read_text
 
-# %% ../nbs/settings.ipynb #6c10108a
+# %% ../nbs/settings.ipynb #4bd86b17
 class Settings(BaseModel):
     """The defaults that a workspace can change."""
 
@@ -23,7 +23,8 @@ class Settings(BaseModel):
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     device: str = "auto"  # CUDA, else MPS, else the CPU
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # float32 on a CPU, else as saved
+    # On a CPU, "auto" is float32, which `compose` runs in int8 where that pays. Elsewhere it is the model's own.
+    dtype: Literal["auto", "int8", "float32", "bfloat16", "float16"] = "auto"
     seed: Annotated[int, Field(ge=0)] = 0
     particles: Annotated[int, Field(ge=1, le=1024)] = 16
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.7

@@ -17,7 +17,7 @@ from bragi.engines.cached import CachedEngine
 from bragi.engines.choice import open_engine
 from bragi.engines.families import FAMILIES, Trait, has_plain_attention
 from bragi.engines.replay import ReplayEngine, replay_key
-from bragi.engines.shared import SharedEngine, twin_forward
+from bragi.engines.shared import SharedEngine
 
 ATOL = 3e-4 if DEVICE == "cuda" else 2e-4
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -46,7 +46,7 @@ def replaying(model, prompt, room, compile=False):
 
 
 def sharing(model, prompt, room):
-    return SharedEngine(twin_forward(model), model.device, prompt, room)
+    return SharedEngine(model, prompt, room)
 
 
 def walk(engine, prompt):

@@ -18,7 +18,7 @@ from .families import rope_type
 from .protocol import rows_that_fit
 from .rereading import LastLogits
 
-# %% ../../nbs/engines/cached.ipynb #b49f87f5
+# %% ../../nbs/engines/cached.ipynb #27c7469b
 def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
@@ -34,6 +34,7 @@ def state_bytes(cache: DynamicCache, growth: float) -> int:
         for layer in cache.layers
         for name, value in vars(layer).items()
         for tensor in _tensors(value)
+        if tensor.ndim  # not a counter
     )
 
 # %% ../../nbs/engines/cached.ipynb #b5bce138

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_engine', 'free_rows']
 
-# %% ../../nbs/engines/choice.ipynb #de053c59
+# %% ../../nbs/engines/choice.ipynb #0f5eefef
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from .cached import CachedEngine
+from .conversion import int8_forward
 from .families import Trait, has_plain_attention, traits
 from .protocol import Engine
 from .replay import ReplayEngine, replay_key
 from .rereading import RereadingEngine
-from .shared import SharedEngine, twin_forward
+from .shared import SharedEngine
 
-# %% ../../nbs/engines/choice.ipynb #815076f8
+# %% ../../nbs/engines/choice.ipynb #01fcaed2
 _LONGEST_REPLAYED = 4096  # tokens; every replayed row has its own copy of the prompt
 
 
@@ -35,7 +36,7 @@ def _replaying(model: Any, prompt: Sequence[int], room: int, rows: int, compile:
 
 def _eager(model: Any, prompt: Sequence[int], room: int) -> Engine:
     if has_plain_attention(model):
-        return SharedEngine(twin_forward(model), model.device, prompt, room)
+        return SharedEngine(model, prompt, room, int8_forward(model))
     if Trait.CACHE in traits(model):
         return CachedEngine(model, prompt, room)
     return RereadingEngine(model, prompt)

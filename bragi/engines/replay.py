@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['replay_key', 'ReplayEngine']
 
-# %% ../../nbs/engines/replay.ipynb #92ea553f
+# %% ../../nbs/engines/replay.ipynb #b1dc74eb
 from collections.abc import Hashable, Sequence
 from threading import Lock
 from typing import Any
@@ -14,32 +14,20 @@ from weakref import WeakKeyDictionary, finalize, ref
 import torch
 from torch import Tensor
 
-from .families import has_plain_attention, rope_type
+from .families import cache_shape, is_unaltered
 from .protocol import rows_that_fit
-from .static import MOST_KNOWN, StaticBatch, cache_shape
+from .static import MOST_KNOWN, StaticBatch
 
-# %% ../../nbs/engines/replay.ipynb #fd383fae
-def _replayable(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a module runs only the libraries' code, on ordinary weights that are all alike."""
-    code = module, *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-    weights = [weight for weight in module._parameters.values() if weight is not None]
-    ours = all(getattr(each, "__module__", "").startswith(("torch.nn.modules.", "transformers.")) for each in code)
-    return ours and all(
-        (type(each), each.device, each.dtype) == (torch.nn.Parameter, device, dtype) for each in weights
-    )
-
-# %% ../../nbs/engines/replay.ipynb #4e10f7af
+# %% ../../nbs/engines/replay.ipynb #6dd7524c
 def replay_key(model: Any) -> Hashable | None:
     """All that a graph of `model` depends on, or `None` if a graph cannot stand in for it."""
     device, dtype = model.device, model.dtype
-    if not has_plain_attention(model) or "dynamic" in rope_type(model) or torch.is_autocast_enabled(device.type):
+    if not is_unaltered(model):
         return None
     if device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
         return None  # graphs share scratch memory, so they must take turns on one stream
     key: list[Hashable] = [dtype]
     for module in model.modules():
-        if not _replayable(module, device, dtype):
-            return None
         tensors = *module._parameters.values(), *module._buffers.values()
         key += [type(module), *((each.data_ptr(), each.shape) for each in tensors if each is not None)]
     return tuple(key)

@@ -41,17 +41,12 @@ def _attention(queries: Tensor, trunk: Tensor, own: Tensor, hidden: Tensor | Non
     on_trunk, on_own = shares.split([trunk.shape[2], own.shape[3]], -1)
     return (on_trunk.flatten(1, 2) @ trunk[1]).view_as(queries) + on_own @ own[1]
 
-# %% ../../nbs/engines/tree.ipynb #688e03a0
+# %% ../../nbs/engines/tree.ipynb #52666bdb
 class TreeCache:
-    """The keys and values of every layer, for rows that fork. Each pass of the model begins with `grow`."""
+    """The keys and values of every layer, for rows that fork. `like` is (layers, 2, groups, any length, size)."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.branches = device, Branches()
-        self._pools: dict[int, Tensor] = {}  # for each layer: (2, groups, slots, size)
-
-    @property
-    def bytes_per_token(self) -> int:
-        return sum(pool[:, :, 0].nbytes for pool in self._pools.values())
+    def __init__(self, like: Tensor) -> None:
+        self.pool, self.branches = like, Branches()
 
     def cut(self, length: int) -> None:
         """Leave one row, of the first `length` slots. A row that has grown alone from the trunk can so join it."""
@@ -60,26 +55,21 @@ class TreeCache:
     def grow(self, sources: Sequence[int], count: int) -> Tensor:
         """Fork the rows, make room for `count` more tokens in each, and return the positions of those."""
         self.branches.grow(sources, count)
-        paths = torch.from_numpy(self.branches.paths).to(self.device)
-        self._own, self._new, self._slots = paths.flatten(), paths[:, -count:].flatten(), self.branches.paths.max() + 1
-        places = torch.arange(paths.shape[1], device=self.device)
+        full, needed = self.pool, int(self.branches.paths.max()) + 1
+        if needed > full.shape[3]:
+            self.pool = full.new_empty(*full.shape[:3], 2 * needed, full.shape[4])
+            self.pool[:, :, :, : full.shape[3]] = full
+        self.paths = torch.from_numpy(self.branches.paths).to(full.device)
+        self.new_slots = self.paths[:, -count:].flatten()
+        places = torch.arange(self.paths.shape[1], device=full.device)
         self._later = places > places[-count:, None] if count > 1 else None
         return self.branches.trunk + places[None, -count:]
 
-    def _pool(self, layer: int, states: Tensor) -> Tensor:
-        """The layer's pool, which doubles when it is full."""
-        pool = self._pools.get(layer, states[:, :, :0])
-        if pool.shape[2] < self._slots:
-            self._pools[layer] = states.new_empty(*states.shape[:2], 2 * self._slots, states.shape[3])
-            self._pools[layer][:, :, : pool.shape[2]] = pool
-        return self._pools[layer]
-
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
         """Keep the new keys and values, and attend. All are (rows, tokens, heads, size), as the result is."""
-        rows, count, groups, size = key.shape
-        states = torch.stack([key, value]).flatten(1, 2).transpose(1, 2)
-        pool = self._pool(layer, states).index_copy_(2, self._new, states)
-        own = pool.index_select(2, self._own).view(2, groups, rows, -1, size)
+        (rows, count, groups, size), pool = key.shape, self.pool[layer]
+        pool.index_copy_(2, self.new_slots, torch.stack([key, value]).flatten(1, 2).transpose(1, 2).to(pool.dtype))
+        own = pool.index_select(2, self.paths.flatten()).view(2, groups, rows, -1, size)
         queries = (query * scaling).unflatten(2, (groups, -1)).permute(2, 0, 1, 3, 4).flatten(2, 3)
         hidden = None if self._later is None else self._later.repeat_interleave(query.shape[2] // groups, 0)
         mixed = _attention(queries, pool[:, :, : self.branches.trunk], own, hidden)
