@@ -44,7 +44,7 @@ def end_tokens(*sources: int | Iterable[int] | Tensor | None) -> list[int]:
         )
     )
 
-# %% ../nbs/logit_warpers.ipynb #02a23d97
+# %% ../nbs/logit_warpers.ipynb #85405721
 OVERRIDE_SCORE = -20.0
 _BANNED = -1e4  # `remove_invalid_values` writes a ban as the lowest float, which a low temperature would overflow
 
@@ -107,7 +107,8 @@ class SyllableRestrictionWarper(LogitsProcessor):
         states = [self._state(*key) for key in keys]
         while len(self._states) > 4 * len(keys) + 128:
             self._states.popitem(last=False)
-        mask = masks([self.constraints[prompt] for prompt, _ in keys], states, scores.shape[1], scores.device)
+        allowed = masks([self.constraints[prompt] for prompt, _ in keys], states, scores.shape[1])
+        mask = torch.from_numpy(allowed).to(scores.device).float().sub_(0.5).mul_(torch.inf)
         masked, overrode = torch.minimum(scores, mask.to(scores.dtype)), None
         if not all(_BANNED < best < torch.inf for best in masked.amax(-1).tolist()):
             masked = torch.where(mask > 0, scores, -torch.inf)  # `minimum` keeps a NaN, even where it is banned

@@ -37,7 +37,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #10a64a37
+# %% ../nbs/metric_generator.ipynb #78a4148e
 MAX_POEMS = 1_000_000
 
 
@@ -122,7 +122,7 @@ class MetricGenerator:
         text = self.prompt_for(topic, form, demands, literary_device) if prompt is None else prompt
         context = " ".join(strings([topic or "", prompt or ""], "topic and prompt"))
         tokens = self._encode(text)
-        constraint = Constraint(self.tokenizer, form, self._end_tokens(), demands, self.lexicon, context, choosy=True)
+        constraint = Constraint(self.tokenizer, form, self._end_tokens(), demands, self.lexicon, context)
         most_steps = self._room(len(tokens), [constraint])
         expected = min(most_steps, int(1.3 * sum(form.counts)) + 2 * len(form))
         wanted = [*re.findall(r"[^\W\d_]+", topic or ""), *demands.require]
@@ -136,7 +136,7 @@ class MetricGenerator:
             **{name: value for name, value in extra.items() if value is not None},
         }
         about = topic, text, self.name, seed, record, self.lexicon.overrides
-        poems, opening = [], constraint.opening(min(most_steps - 1, 256))
+        poems, opening = [], constraint.forced_tokens(constraint.start, min(most_steps - 1, 256))
         with stepping(self.model, tokens, expected, sampling.particles, opening, compile) as stepper:
             for draft in distinct_drafts(
                 stepper, constraint, taste, sampling, n, seed, most_steps, trace, batch_size, progress, on_step

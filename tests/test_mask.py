@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from itertools import product
+from random import Random
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from bragi import BragiError, Form, Lexicon, scan
+from bragi.constraint.automaton import Constraint, masks
+from bragi.constraint.demands import Demands
 from bragi.constraint.table import kind, plain_entry
 from bragi.logit_warpers import SyllableRestrictionWarper
 from bragi.verse.form import NAMED_FORMS
@@ -179,6 +182,76 @@ def test_the_largest_form_is_accepted(merging_tokenizer):
 @pytest.mark.parametrize("line", ["{}?", "{}: so", "{} two"])
 def test_every_word_that_may_start_a_line_is_read_back(line):
     entries = [plain_entry(word, DEFAULT_LEXICON) for word in writing_words(DEFAULT_LEXICON)]
-    starters = [entry for entry in entries if not kind(entry, DEFAULT_LEXICON, None).earliest]
+    starters = [entry for entry in entries if not kind(entry, DEFAULT_LEXICON, False).earliest]
     texts = [line.format(spelling) for entry in starters for spelling in entry.spellings]
     assert len(texts) > 50_000 and [text for text in texts if [each.text for each in verse_lines(text)] != [text]] == []
+
+
+def walk(constraint, random):
+    """A poem of random allowed tokens, and the states on the way."""
+    states = [constraint.start]
+    while not states[-1].done:
+        allowed = masks([constraint], states[-1:], len(constraint.index.speller.pieces))[0].nonzero()[0].tolist()
+        forced = constraint.forced_tokens(states[-1], 1)
+        assert forced == (allowed if len(allowed) == 1 and allowed != constraint.end_tokens else [])
+        states.append(constraint.after(states[-1], random.choice(allowed)))
+    return constraint.text(states[-1]), states
+
+
+def constrain(tokenizer, form, context="", **demands):
+    return Constraint(tokenizer, form, [tokenizer.eos_token_id], Demands(**demands), context=context)
+
+
+def no_e(word):
+    return "e" not in word
+
+
+@pytest.mark.parametrize(
+    ("form", "demands"),
+    [
+        (Form.named("limerick"), {"acrostic": "Qu izz", "require": ["zoo", "London"], "words": no_e}),
+        (Form.named("triolet"), {"acrostic": "tantotta", "keep": {2: "And all along a winding road"}}),
+        (Form([1, 1, 1, 2], rhyme="AAAA"), {"acrostic": "rose"}),
+        (Form([3, 3]), {"acrostic": "ox", "end_words": {2: "sea"}, "forbid": ["old"]}),
+    ],
+)
+def test_acrostics_and_word_tests_have_no_dead_end(merging_tokenizer, form, demands):
+    constraint = constrain(merging_tokenizer, form, context="Xavier", **demands)
+    for seed in range(8):
+        text, _ = walk(constraint, Random(seed))
+        assert form.check(text).ok and not constraint.demands.faults(text, form), text
+        assert "".join(line[0] for line in text.lower().splitlines()) == demands["acrostic"].lower().replace(" ", "")
+        assert "words" not in demands or "e" not in text.lower()
+
+
+@pytest.mark.parametrize(
+    ("demands", "message"),
+    [
+        ({"acrostic": "abc"}, "3 letters and the form has 2 lines"),
+        ({"acrostic": "a7"}, "Line 2 cannot be filled.*start with '7'"),
+        ({"acrostic": "ae", "words": no_e}, "Line 2 cannot be filled.*start with 'e'"),
+        ({"acrostic": "ab", "keep": {2: "the sea"}}, "Line 2 cannot be kept.*'b'"),
+        ({"words": no_e, "keep": {2: "a sea"}}, "Line 2 cannot be kept.*rejects 'sea'"),
+        ({"words": no_e, "require": ["sea"]}, "'sea' is in require.*rejects"),
+        ({"words": no_e, "end_words": {1: "sea"}}, "'sea' is in end_words.*rejects"),
+        ({"words": lambda word: False}, "Line 1 cannot be filled"),
+        ({"words": int}, "function int failed on 'the'"),
+        ({"acrostic": 7}, "must be a string"),
+    ],
+)
+def test_impossible_demands_are_refused(merging_tokenizer, demands, message):
+    with pytest.raises(BragiError, match=message):
+        constrain(merging_tokenizer, Form([2, 2]), **demands)
+
+
+@pytest.mark.parametrize(
+    ("kept", "left"),
+    [("I love the sea", [4, 3, 2, 1, 0]), ("Verse 1: “Don’t go,” my love (x2)", [4, 3, 2, 1, 0]), ("Zoë’s 21st", None)],
+)
+def test_a_fixed_line_is_spent_word_by_word(gpt2_tokenizer, kept, left):
+    left = left or [5, 3, 0]
+    constraint = constrain(gpt2_tokenizer, Form([left[0]] * 2, refrains={2: 1}), keep={1: kept})
+    _, states = walk(constraint, Random(0))
+    for line in (0, 1):
+        budgets = [left[0] - constraint.spent(state) for state in states if state.line == line]
+        assert list(dict.fromkeys(budgets)) == left

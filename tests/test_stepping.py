@@ -160,7 +160,7 @@ def test_kept_first_lines_take_no_steps(merging, monkeypatch):
         return poem, len(calls)
 
     poem, few = write()
-    monkeypatch.setattr("bragi.constraint.automaton.Constraint.opening", lambda self, most: [])
+    monkeypatch.setattr("bragi.constraint.automaton.Constraint.forced_tokens", lambda self, state, most: [])
     stepped, many = write()
     assert poem.text == stepped.text and poem.score == pytest.approx(stepped.score, abs=1e-3) and few <= many - 10
     masses = [each.trace.to_frame().masked_mass.tolist() for each in (poem, stepped)]

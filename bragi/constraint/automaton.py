@@ -5,28 +5,31 @@
 # %% auto #0
 __all__ = ['Progress', 'Moves', 'State', 'Constraint', 'masks']
 
-# %% ../../nbs/constraint/automaton.ipynb #33843d76
+# %% ../../nbs/constraint/automaton.ipynb #cbf05991
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from .demands import Demands
 from .gaps import Gap, Gaps
-from .index import Node, sent_to, word_index
+from .index import Node, word_index
 from .lines import Goal, Owed, WordSet
 from .plan import Plan
 from ..errors import BragiError, FormError, OffFormError
 from ..verse.form import Form
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
 from ..verse.phones import Reading
+from ..verse.scansion import read_lines
 from ..verse.text import clean
 
-# %% ../../nbs/constraint/automaton.ipynb #b316d428
+# %% ../../nbs/constraint/automaton.ipynb #e8cd0358
 class Progress(NamedTuple):
     """The finished lines (with their marks and breaks) and their last words, and the goal of the line in hand."""
 
@@ -55,6 +58,7 @@ class State:
     node: Node | None = None  # the word in progress
     gap: bytes = b""  # written since the last word
     forced: tuple[int, ...] = ()  # the rest of a kept line or a refrain
+    places: tuple[int, ...] = ()  # the place after each token of `forced`
     done: bool = False
     moves: Moves | None = field(default=None, repr=False)
     finished_word: "State | None" = field(default=None, repr=False)
@@ -68,7 +72,7 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #37c2278b
+# %% ../../nbs/constraint/automaton.ipynb #5b9f22d4
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -80,30 +84,35 @@ class Constraint:
         demands: Demands | None = None,
         lexicon: Lexicon = DEFAULT_LEXICON,
         context: str = "",
-        choosy: bool = False,
     ) -> None:
         self.form, self.demands, self.end_tokens = form, (demands := demands or Demands()), list(end_tokens)
-        index = word_index(tokenizer, lexicon, demands.words)
+        index = word_index(tokenizer, lexicon, demands.word_list)
         if not self.end_tokens:
             raise BragiError("The tokenizer has no end token to close a poem with. Pass eos_token_id.")
         asked = [re.sub(r"^i\b", "I", clean(word).strip(' ,.!?;:"')) for word in demands.asked_words]
-        open_vocabulary = demands.words is None and lexicon.dictionary is None
+        open_vocabulary = demands.word_list is None and lexicon.dictionary is None
         self.index = index.with_words(_mentioned(context) if open_vocabulary else (), asked)
         self.gaps = Gaps(index.speller, demands)
-        try:
-            self.plan = Plan(self.index.table, form, demands, True, choosy)
-        except FormError:
-            if not form.stress:
-                raise
-            self.plan = Plan(self.index.table, form, demands, False, choosy)
+        self.plan = Plan(self.index.table, form, demands)
+        self._spell = lru_cache(maxsize=1024)(self._spelled)
         self._breaks = [1 + (after == 0) for count, after in zip(form.syllables, form.syllables[1:]) if count] + [0]
         self._kept = {place: self._spell(line.kept, place) for place, line in enumerate(self.plan.lines) if line.kept}
         self.start = self._open_line((), (), self.plan.required)
 
-    def _spell(self, text: str, place: int) -> tuple[int, ...]:
+    def _spelled(self, text: str, place: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens of a fixed line, and the units that are spent after each."""
         if self.gaps.separator in text or not (tokens := self.index.speller.spell([text])[0]):
             raise FormError(f"Line {place + 1} cannot be kept: the tokenizer cannot write it as one line.")
-        return tuple(tokens)
+        speller, lexicon, cleaned = self.index.speller, self.index.table.lexicon, clean(text)
+
+        def length_after(token: int) -> int:
+            return len(clean(speller.text(tokens[: token + 1]).decode(errors="ignore")))
+
+        costs, end = np.zeros(len(tokens), int), 0
+        for word in (word for line in read_lines(text, lexicon) for word in line.words):
+            end = max(cleaned.find(word.text, end) + len(word.text), end)
+            costs[bisect_left(range(len(tokens) - 1), end, key=length_after)] += lexicon.cost(word.text, word.reading)
+        return tuple(tokens), (*costs.cumsum()[:-1].tolist(), self.plan.lines[place].count)
 
     def _open_line(self, lines: tuple[str, ...], ends: tuple[Reading, ...], missing: Owed) -> State:
         line = self.plan.lines[place := len(lines)]
@@ -114,16 +123,14 @@ class Constraint:
             if line.repeats is None
             else self.plan.lines[line.repeats].sung or re.sub(r"[^\w']+$", "", lines[line.repeats])
         )
-        return State(
-            Progress(lines, ends, None), missing, forced=self._spell(again, place) if again else self._kept[place]
-        )
+        tokens, places = self._spell(again, place) if again else self._kept[place]
+        return State(Progress(lines, ends, None), missing, forced=tokens, places=places)
 
     def gap_after(self, state: State) -> Gap:
         """What may stand after the state's last word."""
         line, breaks = self.plan.lines[state.line], self._breaks[state.line]
-        if state.place < line.count:  # a mark just before a line's end lets any rhyme be tacked on
-            crowded = self.plan.choosy and line.count > 4 and line.count - state.place <= (2 if line.group else 1)
-            return self.gaps.bare[0] if crowded else self.gaps.within
+        if state.place < line.count:
+            return self.gaps.within
         return self.gaps.bare[breaks] if line.kept else (self.gaps.poem, self.gaps.line, self.gaps.stanza)[breaks]
 
     def next_words(self, state: State) -> WordSet | None:
@@ -170,8 +177,10 @@ class Constraint:
             text = state.text + state.gap + pieces[token]
             return State(progress, state.missing, state.place, text, state.word, self.index.node((token,)))
         if state.forced:
-            place = 0 if state.forced[1:] else self.plan.lines[state.line].count
-            return State(progress, state.missing, place, state.text + pieces[token], forced=state.forced[1:])
+            text = state.text + pieces[token]
+            return State(
+                progress, state.missing, state.places[0], text, forced=state.forced[1:], places=state.places[1:]
+            )
         if state.node and (state.finished_word is None or token not in self.moves(state.finished_word).tokens):
             node = self.index.node((*state.node.tokens, token))
             return State(progress, state.missing, state.place, state.text + pieces[token], state.word, node)
@@ -186,15 +195,22 @@ class Constraint:
             )
         return following
 
-    def opening(self, most: int) -> list[int]:
-        """The tokens with which every poem must start, up to `most` of them."""
+    def forced_tokens(self, state: State, most: int) -> list[int]:
+        """The run of tokens that is the only way on from `state`, up to `most` of them, without the end token."""
         tokens: list[int] = []
-        state = self.start
-        while len(tokens) < most and not (moves := self.moves(state)).starts and len(set(moves.tokens)) == 1:
-            if (state := self.after(state, moves.tokens[0])).done:
+        while len(tokens) < most and (token := self._only_token(state)) is not None:
+            state = self.after(state, token)
+            if state.done:
                 break
-            tokens.append(moves.tokens[0])
+            tokens.append(token)
         return tokens
+
+    def _only_token(self, state: State) -> int | None:
+        starts, spaced, tokens = self.moves(state)
+        allowed = set(tokens)
+        if starts and len(allowed) < 2:
+            allowed.update(np.flatnonzero(self.index.start_tokens(starts.packed, spaced))[:2].tolist())
+        return allowed.pop() if len(allowed) == 1 else None
 
     def _after_gap(self, state: State, token: int) -> State:
         gap, line, progress = self.gap_after(state), self.plan.lines[state.line], state.progress
@@ -224,22 +240,20 @@ class Constraint:
         """About the fewest tokens that a poem will take, and the very most."""
         mark, end = (max(map(len, gap.options)) for gap in (self.gaps.within, self.gaps.stanza))
         typical, most = self.index.pace(mark)
-        kept = sum(map(len, self._kept.values())) * (1 + len(self.form.refrains))
+        kept = sum(len(tokens) for tokens, _ in self._kept.values()) * (1 + len(self.form.refrains))
         counts = self.form.counts
         return sum(ceil(count / (2 * typical)) + 1 for count in counts), kept + sum(
             ceil(count * most) + end + 8 for count in counts
         )
 
-# %% ../../nbs/constraint/automaton.ipynb #3e3379de
-def masks(
-    constraints: Sequence[Constraint], states: Sequence[State | None], width: int, device: torch.device
-) -> torch.Tensor:
-    """A (rows, width) tensor that is `inf` at the tokens that each state allows, and `-inf` at the rest."""
-    bases, singles = [], []
-    for row, (constraint, state) in enumerate(zip(constraints, states)):
+# %% ../../nbs/constraint/automaton.ipynb #4d86d778
+def masks(constraints: Sequence[Constraint], states: Sequence[State | None], width: int) -> NDArray[np.bool_]:
+    """A (rows, width) array that is true at the tokens that each state allows."""
+    mask = np.zeros((len(states), width), bool)
+    for row, constraint, state in zip(mask, constraints, states):
         starts, spaced, tokens = constraint.moves(state) if state else Moves(None, True, constraint.end_tokens)
-        bases.append(constraint.index.start_mask(starts and starts.packed, spaced, width, device))
-        singles += [row * width + token for token in tokens if token < width]
-    mask = torch.stack(bases)
-    mask.view(-1).index_fill_(0, sent_to(device, np.array(singles, np.int64)), torch.inf)
+        if starts:
+            first = constraint.index.start_tokens(starts.packed, spaced)[:width]
+            row[: len(first)] = first
+        row[[token for token in tokens if token < width]] = True
     return mask

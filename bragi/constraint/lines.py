@@ -5,35 +5,49 @@
 # %% auto #0
 __all__ = ['Owed', 'LineSpace', 'WordSet', 'Goal']
 
-# %% ../../nbs/constraint/lines.ipynb #7de51065
+# %% ../../nbs/constraint/lines.ipynb #1be29424
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from .table import Words, WordTable, kind
+from .table import Entry, Words, WordTable, kind
+from ..verse.lexicon import Lexicon
+from ..verse.stress import fits
 
-# %% ../../nbs/constraint/lines.ipynb #e873a598
+# %% ../../nbs/constraint/lines.ipynb #97996bee
 Owed = frozenset[int]
 
 
-def _bits(pattern: str, mark: str) -> int:
-    return sum(1 << place for place, each in enumerate(pattern[:64]) if each == mark)
+def _initial(entry: Entry, lexicon: Lexicon) -> str:
+    return entry.key[0]
+
+
+@lru_cache(maxsize=2**14)
+def _on_pattern(shapes: tuple[str, ...], pattern: str) -> list[bool]:
+    """For each place in `pattern`, whether a word with one of `shapes` can start there."""
+    size = len(shapes[0])
+    return [any(fits(each, pattern[place : place + size]) for each in shapes) for place in range(len(pattern))]
 
 
 class LineSpace:
     """Where the words of `pool` can stand in a line of `count` units, on a stress pattern or none."""
 
-    def __init__(self, table: WordTable, pool: Words, count: int, pattern: str | None, strict: bool) -> None:
-        self.kinds, values = table.column(kind, None if pattern is None else strict)
-        self.pool, self.count = pool, count
+    def __init__(self, table: WordTable, pool: Words, count: int, pattern: str | None, initial: str = "") -> None:
+        self.kinds, values = table.column(kind, pattern is not None)
+        self.pool, self.count, self.first = pool, count, pool
+        if initial:
+            letters = table.column(_initial)
+            self.first = pool & (letters.ids == letters.values.get(initial, -1))
         self.costs = np.array([each.cost for each in values], np.intp)
         places = np.arange(count)[:, None]
         self.stops = places + self.costs  # (places, kinds): where a word that starts here would end
         self.fits = (self.stops <= count) & (places >= [each.earliest for each in values])
         self.fits &= self.kinds_of(pool)
-        for mark, opposite in ("10", "01") if pattern else ():
-            needs = np.array([_bits(each.shape, mark) for each in values], np.uint64)
-            self.fits &= (np.uint64(_bits(pattern or "", opposite)) >> places.astype(np.uint64)) & needs == 0
+        if initial:
+            self.fits[0] &= self.kinds_of(self.first)
+        if pattern:
+            self.fits &= np.array([_on_pattern(each.shapes, pattern) for each in values], bool).T
         self._steps = [set(stops[fits].tolist()) - {count} for stops, fits in zip(self.stops, self.fits)]
         self.closes = self.fits & (self.stops == count)
 
@@ -42,7 +56,11 @@ class LineSpace:
 
     def stop(self, place: int, word: int) -> int | None:
         """Where `word` ends if it starts at `place`; `None` if it cannot stand there."""
-        return int(self.stops[place, self.kinds[word]]) if self.fits[place, self.kinds[word]] else None
+        stands = self.fits[place, self.kinds[word]] and self.pool_at(place)[word]
+        return int(self.stops[place, self.kinds[word]]) if stands else None
+
+    def pool_at(self, place: int) -> Words:
+        return self.pool if place else self.first
 
     def moves(self, place: int, owed: Owed) -> list[tuple[int, Owed]]:
         """Where one more word that does not end the line can lead."""
@@ -55,13 +73,15 @@ class LineSpace:
         while frontier:
             frontier = {move for state in frontier for move in self.moves(*state)} - seen
             seen |= frontier
-        words = self.closes[[place for place, left in seen if not left]].any(0).take(self.kinds) & self.pool
+        words = self.closes[[place for place, left in seen if place and not left]].any(0).take(self.kinds) & self.pool
+        if not owed and self.closes[0].any():
+            words |= self.closes[0].take(self.kinds) & self.first
         for place, left in seen:
             if len(left) == 1 and self.stop(place, min(left)) == self.count:
                 words[min(left)] = True
         return words
 
-# %% ../../nbs/constraint/lines.ipynb #4350a292
+# %% ../../nbs/constraint/lines.ipynb #ce5f93d4
 class WordSet(NamedTuple):
     words: Words
     packed: bytes
@@ -73,6 +93,8 @@ class Goal:
     def __init__(self, space: LineSpace, last: Words) -> None:
         self.space, self.last = space, last
         self._can_close = (space.closes & space.kinds_of(last)).any(1).tolist()
+        if self._can_close[0]:
+            self._can_close[0] = (space.closes[0] & space.kinds_of(last & space.first)).any()
         self._finishable: dict[tuple[int, Owed], bool] = {}
         self._next: dict[tuple[int, Owed], WordSet] = {}
 
@@ -96,9 +118,10 @@ class Goal:
             good_stops = np.zeros(space.count + 1, bool)
             good_stops[[stop for stop, left in onward if left == owed]] = True
             inner = space.fits[place] & good_stops.take(space.stops[place], mode="clip")
-            words = inner.take(space.kinds) & space.pool
+            words = inner.take(space.kinds)
             if not owed and self._can_close[place]:
                 words |= space.closes[place].take(space.kinds) & self.last
+            words &= space.pool_at(place)
             for word in owed:
                 words[word] = (space.stop(place, word), owed - {word}) in onward or self._closes_with(place, word, owed)
             self._next[place, owed] = WordSet(words, np.packbits(words).tobytes())

@@ -5,35 +5,27 @@
 # %% auto #0
 __all__ = ['MOST_REQUIRED_PER_LINE', 'PlannedLine', 'Plan']
 
-# %% ../../nbs/constraint/plan.ipynb #7f84dd57
+# %% ../../nbs/constraint/plan.ipynb #370b0eba
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import zip_longest
 
-import numpy as np
-
-from .demands import Demands, on_sources
+from .demands import Demands, forbidden_keys, initials, on_sources, one_word, passes
 from .lines import Goal, LineSpace, Owed
-from .rhymes import Rhymer, is_good_rhyme
-from .table import Entry, Words, WordTable
+from .rhymes import Rhymer
+from .table import Words, WordTable
 from ..errors import FormError
 from ..verse.check import rhyme_faults, stress_faults
 from ..verse.form import Form
-from ..verse.lexicon import Lexicon
 from ..verse.phones import Reading
 from ..verse.scansion import Line, read_lines
 from ..verse.text import clean
-from ..verse.vocabulary import AWKWARD, DANGLING
-from ..verse.words import Word, read_words
+from ..verse.vocabulary import DANGLING
+from ..verse.words import Word
 
-# %% ../../nbs/constraint/plan.ipynb #0eb6ea38
+# %% ../../nbs/constraint/plan.ipynb #39f8ae8a
 MOST_REQUIRED_PER_LINE = 4
-_SPARE_PARTNERS = 4
-
-
-def _has_apostrophe_s(entry: Entry, lexicon: Lexicon) -> bool:
-    return entry.key.endswith("'s")
 
 
 @dataclass
@@ -44,6 +36,7 @@ class PlannedLine:
     pattern: str | None
     group: str | None
     repeats: int | None
+    initial: str = ""  # its letter in an acrostic
     kept: str | None = None
     sung: str = ""  # a kept line as a refrain repeats it: without its last mark, or a note such as (x2)
     end: Word | None = None  # its last word, where that is given
@@ -55,43 +48,40 @@ class PlannedLine:
 
 
 class Plan:
-    """How `form` and `demands` can be met with the words of `table`.
+    """How `form` and `demands` can be met with the words of `table`."""
 
-    `strict` chooses the stress rule. `choosy` avoids awkward endings and rare rhyme words where there is another way.
-    """
-
-    def __init__(
-        self, table: WordTable, form: Form, demands: Demands, strict: bool = True, choosy: bool = False
-    ) -> None:
+    def __init__(self, table: WordTable, form: Form, demands: Demands) -> None:
         if form.stress and table.lexicon.cost_function:
             raise FormError("A stress pattern counts syllables, so it cannot be used with a cost function.")
-        self.table, self.form, self.choosy = table, form, choosy
-        self.forbidden = {word.key + s for text in demands.forbid for word in self._read(text) for s in ("", "'s")}
+        self.table, self.form, self.demands = table, form, demands
+        self.forbidden = forbidden_keys(demands.forbid, table.lexicon)
         self.pool = ~table.among(self.forbidden)
+        if callable(demands.words):
+            self.pool &= [passes(demands.words, entry.key) for entry in table.entries]
         self.enders = self.pool if demands.allow_dangling else self.pool & ~table.among(DANGLING)
-        awkward = choosy and not demands.allow_dangling
-        self._graceful = ~(table.among(AWKWARD) | table.where(_has_apostrophe_s)) if awkward else ~table.among(())
-        self._space = cache(lambda count, pattern: LineSpace(table, self.pool, count, pattern, strict))
-        self._last_words = cache(lambda count, pattern, owed: self._space(count, pattern).last_words(owed))
+        self._space = cache(lambda count, pattern, initial: LineSpace(table, self.pool, count, pattern, initial))
+        self._last_words = cache(lambda space, owed: space.last_words(owed))
         self._goal = lru_cache(maxsize=512)(self._make_goal)
-        self._plain_goal = cache(self._make_plain_goal)
+        self._plain_goal = cache(lambda space, owed: Goal(space, self._last_words(space, owed) & self.enders))
         repeats = {line - 1: earlier - 1 for line, earlier in form.refrains.items()}
-        parts = zip_longest(form.counts, form.stress or (), form.rhyme or ())
+        parts = zip_longest(form.counts, form.stress or (), form.rhyme or (), initials(demands.acrostic, form))
         self.lines = [
-            PlannedLine(count, pattern, None if label == "-" else label, repeats.get(place))
-            for place, (count, pattern, label) in enumerate(parts)
+            PlannedLine(count, pattern, None if label == "-" else label, repeats.get(place), initial)
+            for place, (count, pattern, label, initial) in enumerate(parts)
         ]
         self.groups: dict[str | None, list[int]] = {}
         for place, line in enumerate(self.lines):
             if line.group and line.repeats is None:
                 self.groups.setdefault(line.group, []).append(place)
         present = self._fix(demands)
-        self._openers: dict[int, tuple[Words, Words]] = {}
+        self._openers: dict[int, Words] = {}
         for place, line in enumerate(self.lines):
             if line.written:
                 self._prove(place, group_too=place == self._first_written(line.group))
         self.required = Owed(
-            self._word(text, "require") for text in demands.require if self._read(text, "require")[0].key not in present
+            self._word(text, "require")
+            for text in demands.require
+            if one_word(text, "require", table.lexicon).key not in present
         )
         for word in sorted(self.required, key=lambda word: -table.entries[word].reading.syllables):
             self._find_room(word)
@@ -100,24 +90,21 @@ class Plan:
     def rhymer(self) -> Rhymer:
         return Rhymer(self.table, self.form.slant)
 
-    @cached_property
-    def _good_rhymes(self) -> Words:
-        return self.table.where(is_good_rhyme) & self._graceful
-
-    def _read(self, text: str, name: str = "forbid") -> list[Word]:
-        if len(words := read_words(clean(text), self.table.lexicon)) != 1:
-            raise FormError(f"{name} takes single words, and {text!r} is not one. List its words one by one.")
-        return words
+    def space(self, place: int) -> LineSpace:
+        line = self.lines[place]
+        return self._space(line.count, line.pattern, line.initial)
 
     def _word(self, text: str, name: str) -> int:
-        word = self.table.find((typed := self._read(text, name)[0]).key)
+        word = self.table.find((typed := one_word(text, name, self.table.lexicon)).key)
         if word is None or typed.text not in (*self.table.entries[word].spellings, typed.key):
             raise FormError(
                 f"{text!r} in {name} cannot be written as it stands. Give it in letters, with no hyphen and no"
                 " initials."
             )
-        if not self.pool[word]:
+        if typed.key in self.forbidden:
             raise FormError(f"{text!r} is in both {name} and forbid.")
+        if not self.pool[word]:
+            raise FormError(f"{text!r} is in {name}, but the words function rejects it.")
         return word
 
     def _fix(self, demands: Demands) -> set[str]:
@@ -133,7 +120,7 @@ class Plan:
             line, entry = self.lines[number - 1], self.table.entries[self._word(text, "end_words")]
             if line.end and line.end.key != entry.key:
                 raise FormError(f"Line {number} is kept, so it cannot end on {text!r}.")
-            line.end = Word(entry.spellings[0], 0, (entry.reading, *self._read(text)[0].readings))
+            line.end = Word(entry.spellings[0], 0, entry.readings)
             present.add(entry.key)
         for fault in rhyme_faults({n: line.end for n, line in enumerate(self.lines, 1) if line.end}, self.form):
             raise FormError(str(fault))
@@ -149,13 +136,18 @@ class Plan:
             raise FormError(f"Line {number} cannot be kept: {fault.message}")
         if banned := self.forbidden.intersection(read[0].keys):
             raise FormError(f"Line {number} cannot be kept: {min(banned)!r} is forbidden.")
+        for key in read[0].keys:
+            if callable(self.demands.words) and not passes(self.demands.words, key):
+                raise FormError(f"Line {number} cannot be kept: the words function rejects {key!r}.")
+        if not read[0].keys[0].startswith(line.initial):
+            raise FormError(f"Line {number} cannot be kept: the acrostic starts it with {line.initial!r}.")
         return read[0]
 
     def last_words(self, place: int) -> Words:
         """The words that could end a line, rhyme apart."""
         line = self.lines[place]
         wanted = self.table.among([line.end.key]) if line.end else self.enders
-        return self._last_words(line.count, line.pattern, line.owed) & wanted
+        return self._last_words(self.space(place), line.owed) & wanted
 
     def _first_written(self, group: str | None) -> int | None:
         return next((place for place in self.groups.get(group, ()) if self.lines[place].written), None)
@@ -169,7 +161,10 @@ class Plan:
         if not self.last_words(place).any():
             ending = f" and end on {line.end.text!r}" if line.end else ""
             pattern = f" with the stress {line.pattern}" if line.pattern else ""
-            raise FormError(f"Line {place + 1} cannot be filled: no allowed words make {line.count}{pattern}{ending}.")
+            start = f" and start with {line.initial!r}" if line.initial else ""
+            raise FormError(
+                f"Line {place + 1} cannot be filled: no allowed words make {line.count}{pattern}{start}{ending}."
+            )
         free = [other for other in self.groups.get(line.group, ()) if not self.lines[other].end] if group_too else []
         if free and (given := self._given(line.group)):
             partners = self.rhymer.partners(given)
@@ -181,17 +176,14 @@ class Plan:
                         "Choose another word, or allow slant rhymes."
                     )
         elif len(free) > 1:
-            possible = good = self.last_words(free[0])
+            possible = self.last_words(free[0])
             for taken, other in enumerate(free[1:], 1):
                 possible = possible & (self.rhymer.partner_counts(self.last_words(other)) >= taken)
-                good = good & (
-                    self.rhymer.partner_counts(self.last_words(other) & self._good_rhymes) >= taken + _SPARE_PARTNERS
-                )
                 if not possible.any():
                     raise FormError(
                         f"Line {other + 1} cannot be filled: no sound has enough rhymes for group {line.group}."
                     )
-            self._openers[free[0]] = possible, good
+            self._openers[free[0]] = possible
 
     def _find_room(self, word: int) -> None:
         """Give a required word a line that must hold it if none before does: a late one that owes little."""
@@ -215,31 +207,13 @@ class Plan:
     def goal(self, place: int, ends: Sequence[Reading]) -> Goal:
         """What the line at `place` must reach, given the last words of the lines before it."""
         line = self.lines[place]
-        if self.form.rhyme is None or line.end:
-            return self._plain_goal(line.count, line.pattern, line.owed, place if line.end else None)
-        earlier = tuple(ends[other] for other in self.groups.get(line.group, ()) if other < place)
-        used = (*self._given(line.group), *earlier)
-        return self._goal(place, used, () if used else tuple(ends[-12:]))
+        if line.end:
+            return self._goal(place, ())
+        if line.group is None:
+            return self._plain_goal(self.space(place), line.owed)
+        earlier = tuple(ends[other] for other in self.groups[line.group] if other < place)
+        return self._goal(place, (*self._given(line.group), *earlier))
 
-    def _make_plain_goal(self, count: int, pattern: str | None, owed: Owed, place: int | None) -> Goal:
-        last = self._last_words(count, pattern, owed) & self.enders if place is None else self.last_words(place)
-        return Goal(self._space(count, pattern), _narrowed(last, self._graceful))
-
-    def _make_goal(self, place: int, used: tuple[Reading, ...], nearby: tuple[Reading, ...]) -> Goal:
-        line, last = self.lines[place], self.last_words(place)
-        if used:
-            wishes = [self._good_rhymes] if self.choosy else []
-            last = last & self.rhymer.partners(used)
-        else:  # a new sound, which should not be that of another group
-            ahead = [end.reading for other in self.lines[place : place + 12] if (end := other.end)]
-            last, good = self._openers.get(place, (last, last))
-            wishes = [good, ~self.rhymer.sounding_like([*nearby, *ahead])]
-            wishes += [self._good_rhymes] if self.choosy and place in self._openers else []
-        return Goal(self._space(line.count, line.pattern), _narrowed(last, *wishes, self._graceful))
-
-
-def _narrowed(words: Words, *wishes: Words) -> Words:
-    """`words` within each of `wishes` in turn, passing over a wish that would leave none."""
-    for wish in wishes:
-        words = fewer if np.any(fewer := words & wish) else words
-    return words
+    def _make_goal(self, place: int, used: tuple[Reading, ...]) -> Goal:
+        last = self.last_words(place)
+        return Goal(self.space(place), last & self.rhymer.partners(used) if used else self._openers.get(place, last))

@@ -9,7 +9,7 @@ __all__ = ['ban_reason']
 from .automaton import Constraint, State
 from .index import Node
 
-# %% ../../nbs/constraint/reasons.ipynb #6c858585
+# %% ../../nbs/constraint/reasons.ipynb #8f6aab48
 def _against_word(constraint: Constraint, state: State, node: Node) -> str:
     if not node.words and not len(node.next_words):
         return "not a word"
@@ -17,6 +17,8 @@ def _against_word(constraint: Constraint, state: State, node: Node) -> str:
     if not constraint.plan.pool[word]:
         return "forbidden"
     goal = state.progress.goal
+    if goal and not goal.space.pool_at(state.place)[word]:
+        return "acrostic"
     if goal is None or state.place + goal.space.costs[goal.space.kinds[word]] > line.count:
         return "too long"
     if (stop := goal.space.stop(state.place, word)) is None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Words', 'Entry', 'plain_entry', 'user_entry', 'Column', 'WordTable', 'Kind', 'kind']
 
-# %% ../../nbs/constraint/table.ipynb #bfdb8556
+# %% ../../nbs/constraint/table.ipynb #9a26673a
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from threading import RLock
@@ -19,11 +19,11 @@ from ..memory import collector_paused
 from ..verse.lexicon import Lexicon, fold
 from ..verse.names import is_name
 from ..verse.phones import Reading
-from ..verse.stress import shape
+from ..verse.stress import shapes
 from ..verse.text import LABEL_WORDS, NUMBERED_SECTIONS, ORDINALS, SECTION_WORDS, verse_lines
 from ..verse.words import read_words
 
-# %% ../../nbs/constraint/table.ipynb #09796a55
+# %% ../../nbs/constraint/table.ipynb #db59ba66
 Words = NDArray[np.bool_]
 
 
@@ -32,32 +32,37 @@ class Entry(NamedTuple):
 
     key: str
     spellings: tuple[str, ...]
-    reading: Reading
+    readings: tuple[Reading, ...]
+
+    @property
+    def reading(self) -> Reading:
+        """The plain one."""
+        return self.readings[0]
 
 
 def plain_entry(word: str, lexicon: Lexicon) -> Entry:
     """The entry for a lower-case dictionary word."""
     capital = word.capitalize()
-    return Entry(word, (capital,) if is_name(word) else (word, capital), lexicon.readings(word)[0])
+    return Entry(word, (capital,) if is_name(word) else (word, capital), lexicon.readings(word))
 
 
-def _steady_reading(spelling: str, lexicon: Lexicon) -> Reading | None:
+def _steady_readings(spelling: str, lexicon: Lexicon) -> tuple[Reading, ...] | None:
     settings = [f"so {spelling} so", f"SO {spelling} SO", f"so {spelling}. So"]
     try:
         read = [read_words(text, lexicon) for text in settings]
     except TextError:
         return None
-    steady = all(len(words) == 3 and words[1].reading == read[0][1].reading for words in read)
-    return read[0][1].reading if steady and (fold(spelling) in SECTION_WORDS or any(verse_lines(spelling))) else None
+    steady = all(len(words) == 3 and words[1].readings == read[0][1].readings for words in read)
+    return read[0][1].readings if steady and (fold(spelling) in SECTION_WORDS or any(verse_lines(spelling))) else None
 
 
 def user_entry(word: str, lexicon: Lexicon) -> Entry | None:
     """The entry for a word as the user spelled it, or `None` if it is not one word that reads back the same."""
-    if not re.fullmatch(r"'?[^\W\d_]+(?:'[^\W\d_]+)*'?", word) or not (reading := _steady_reading(word, lexicon)):
+    if not re.fullmatch(r"'?[^\W\d_]+(?:'[^\W\d_]+)*'?", word) or not (readings := _steady_readings(word, lexicon)):
         return None
     capital = word[0].upper() + word[1:]
-    also = [capital] if capital != word and _steady_reading(capital, lexicon) == reading else []
-    return Entry(fold(word).strip("'"), (word, *also), reading)
+    also = [capital] if capital != word and _steady_readings(capital, lexicon) == readings else []
+    return Entry(fold(word).strip("'"), (word, *also), readings)
 
 # %% ../../nbs/constraint/table.ipynb #f346d9ed
 _LOCK = RLock()
@@ -107,19 +112,19 @@ class WordTable:
         ids, values = self.column(test)
         return ids == values.get(True, -1)
 
-# %% ../../nbs/constraint/table.ipynb #8d168fcb
+# %% ../../nbs/constraint/table.ipynb #06149453
 class Kind(NamedTuple):
-    """A word's cost, its stress shape, and the earliest place in a line at which it may start."""
+    """A word's cost, the stress shapes that it can take, and the earliest place in a line at which it may start."""
 
     cost: int
-    shape: str
+    shapes: tuple[str, ...]
     earliest: int
 
 
-def kind(entry: Entry, lexicon: Lexicon, strict: bool | None) -> Kind:
-    """The kind of a word, under the strict or the lenient stress rule, or with no stress."""
+def kind(entry: Entry, lexicon: Lexicon, stressed: bool) -> Kind:
+    """The kind of a word, in a line that has a stress pattern or in one that has none."""
     earliest = int(entry.key in SECTION_WORDS or entry.key in LABEL_WORDS)
     if entry.key in NUMBERED_SECTIONS:
         earliest += max(lexicon.cost(word, lexicon.readings(word)[0]) for word in (*ORDINALS, "post"))
-    marks = "" if strict is None else shape(entry.key, entry.reading.stress, strict)
+    marks = shapes(entry.key, entry.readings) if stressed else ()
     return Kind(lexicon.cost(entry.spellings[0], entry.reading), marks, earliest)

@@ -64,7 +64,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #c2f32ce8
+# %% ../../nbs/decoding/particles.ipynb #4f94ee55
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -119,7 +119,8 @@ class Search:
     def _candidates(self, live: Tokens, logits: Tensor) -> tuple[Tokens, Floats]:
         """Each row's top allowed tokens, and their log-probabilities before the mask."""
         states, ends = [self.states[particle] for particle in live], self.constraint.end_tokens
-        mask = masks([self.constraint] * len(live), states, logits.shape[1], logits.device)
+        allowed = masks([self.constraint] * len(live), states, logits.shape[1])
+        mask = torch.from_numpy(allowed).to(logits.device).float().sub_(0.5).mul_(torch.inf)
         if self.recorder:
             self.recorder.record(logits, mask)
         floor = logits.clamp(-1e9, 1e9)  # an allowed token is never impossible
@@ -132,19 +133,10 @@ class Search:
         values = np.where((tokens == ends[0]) & (values > -np.inf), np.logaddexp(values, ending), values)
         return tokens.astype(np.int64), values - total
 
-    def _mistaken(self, live: Tokens, candidates: Tokens) -> NDArray[np.bool_]:
-        """The candidates that spell a banned word, and are allowed only as the start of another: cat, for cathedral."""
-        words = self.constraint.index.word_of_token.take(candidates, mode="clip")
-        mistaken = words >= 0
-        for row, particle in enumerate(live):
-            starts = self.constraint.moves(self.states[particle]).starts
-            mistaken[row] &= ~starts.words[words[row]] if starts else False
-        return mistaken
-
     def _choose(self, live: Tokens, logits: Tensor) -> Tokens:
         """Choose every particle's next token, and return the row that each continues; -1 if it is finished."""
         candidates, logs = self._candidates(live, logits)
-        logs += self.taste(self.tokens[live], candidates) - _MISTAKEN * self._mistaken(live, candidates)
+        logs += self.taste(self.tokens[live], candidates)
         shares = _softmax(logs / max(self.sampling.temperature, 1e-6))
         if self.sampling.top_p < 1:
             order = np.argsort(-shares, 1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Fault', 'Report', 'stress_faults', 'rhyme_faults', 'check_text']
 
-# %% ../../nbs/verse/check.ipynb #9ecc1fb1
+# %% ../../nbs/verse/check.ipynb #a966aacf
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .lexicon import Lexicon
 from .rhyme import SLANT, closeness
 from .scansion import Line, read_lines
-from .stress import fits, shape
+from .stress import fits, shapes
 from .words import Word
 
 if TYPE_CHECKING:
@@ -49,16 +49,16 @@ class Report:
     def __repr__(self) -> str:
         return "\n".join(map(str, self.faults)) or "The text fits the form."
 
-# %% ../../nbs/verse/check.ipynb #2083a365
+# %% ../../nbs/verse/check.ipynb #d25a418c
 def stress_faults(number: int, words: list[Word], pattern: str) -> Iterator[Fault]:
     """The words of a line that go against `pattern`."""
     place = 0
     for word in words:
         wanted = pattern[place : (place := place + word.reading.syllables)]
-        shapes = [shape(word.key, reading.stress) for reading in word.readings]
-        if not any(fits(each, wanted) for each in shapes):
+        possible = shapes(word.key, word.readings)
+        if not any(fits(each, wanted) for each in possible):
             yield Fault(
-                number, "stress", f"{word.text!r} is stressed {shapes[0]} where the form has {wanted}.", word.text
+                number, "stress", f"{word.text!r} is stressed {possible[0]} where the form has {wanted}.", word.text
             )
 
 
