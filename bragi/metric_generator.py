@@ -37,7 +37,7 @@ from .verse.lexicon import LexiconLike, as_lexicon
 from .verse.scansion import scan, with_breaks
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #10a64a37
+# %% ../nbs/metric_generator.ipynb #774c4078
 MAX_POEMS = 1_000_000
 
 
@@ -156,7 +156,7 @@ class MetricGenerator:
                 raise BragiError("literary_device cannot be honoured: this model's corpus had no devices.")
             if topic and "topic" not in trained_on:
                 warnings.warn("This model's corpus had no topics, so the topic only nudges its words.", stacklevel=3)
-            return trained_prompt(trained_on, form, topic, literary_device)
+            return trained_prompt(trained_on, form, topic, literary_device, self.tokenizer)
         if not (topic and topic.strip()):
             raise BragiError("topic is empty. Say what the poem is about, or give a prompt.")
         shots = 2 if context_window(self.model) >= 1024 else 0

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['topic_prompt', 'trained_prompt']
 
-# %% ../nbs/prompts.ipynb #1aba20f9
-from typing import Any
+# %% ../nbs/prompts.ipynb #53117bff
+from transformers import PreTrainedTokenizerBase
 
+from .chat import chat_prompt, plain_text
 from .constraint.demands import Demands
 from .verse.control import control_code
 from .verse.form import Form
 
-# %% ../nbs/prompts.ipynb #407b2760
+# %% ../nbs/prompts.ipynb #ddd78ce6
 # A topic, the syllables in a typical line, whether the rhythm gallops, and the verse.
 _EXAMPLES = [
     (
@@ -89,11 +90,12 @@ def _wishes(demands: Demands, device: str | None) -> str:
     return f", with {' and '.join(wishes)}" if wishes else ""
 
 
-def topic_prompt(tokenizer: Any, topic: str, form: Form, demands: Demands, device: str | None, shots: int = 2) -> str:
+def topic_prompt(
+    tokenizer: PreTrainedTokenizerBase, topic: str, form: Form, demands: Demands, device: str | None, shots: int = 2
+) -> str:
     """A prompt for a poem about `topic`, in the tokenizer's chat template if it has one."""
-    for special in tokenizer.all_special_tokens:  # a topic is text, and may not end a turn
-        topic = topic.replace(special, " ")
-    turns = [*_examples(form)[2 - shots :], (" ".join(topic.split()) + _wishes(demands, device), "")]
+    request = plain_text(topic, tokenizer) + _wishes(demands, device and plain_text(device, tokenizer))
+    turns = [*_examples(form)[2 - shots :], (plain_text(request, tokenizer), "")]
     if not getattr(tokenizer, "chat_template", None):
         return "Short Poems\n\n" + "\n\n".join(f"A poem about {about}:\n\n{verse}" for about, verse in turns)
     messages = []
@@ -101,12 +103,23 @@ def topic_prompt(tokenizer: Any, topic: str, form: Form, demands: Demands, devic
         lines = len(verse.splitlines()) or len(form)
         messages.append({"role": "user", "content": f"Write a simple poem of {lines} lines about {about}."})
         messages += [{"role": "assistant", "content": verse}] if verse else []
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+    return chat_prompt(tokenizer, messages)
 
-# %% ../nbs/prompts.ipynb #673587a4
-def trained_prompt(trained_on: list[str], form: Form, topic: str | None, device: str | None) -> str:
+# %% ../nbs/prompts.ipynb #9895ed85
+def _tag(name: str, value: str) -> str:
+    words = value.replace("<", " ").replace(">", " ").split()  # a value may neither close its tag nor open another
+    return f"<{name.upper()}: {' '.join(words)}>"
+
+
+def trained_prompt(
+    trained_on: list[str],
+    form: Form,
+    topic: str | None,
+    device: str | None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> str:
     """The prompt for a model that bragi trained on some of "codes", "topic" and "device"."""
     given = [(name, value) for name, value in [("topic", topic), ("device", device)] if value and name in trained_on]
-    parts = [f"<{name.upper()}: {' '.join(value.split())}>" for name, value in given]
+    parts = [_tag(name, value if tokenizer is None else plain_text(value, tokenizer)) for name, value in given]
     parts += [control_code(form.syllables, form.rhyme)] if "codes" in trained_on else []
     return "\n".join(parts) + "\n\n" if parts else ""

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = """errors memory storage verse settings verse_parsers constraint model transformer loading decoding
-logit_warpers poem prompts metric_generator plots training dashboards evaluation __main__""".split()
+LAYERS = """errors memory progress storage verse settings verse_parsers constraint model transformer loading decoding
+logit_warpers poem chat prompts metric_generator plots training dashboards evaluation __main__""".split()
 MODULES = [path for path in sorted((ROOT / "bragi").rglob("*.py")) if path.name not in ("__init__.py", "_modidx.py")]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_ZIPF', 'DANGLING', 'AWKWARD', 'zipf', 'writing_words', 'rhymes']
 
-# %% ../../nbs/verse/vocabulary.ipynb #3322116d
+# %% ../../nbs/verse/vocabulary.ipynb #f3fb4bad
 import re
 from collections import defaultdict
 from functools import lru_cache
@@ -13,13 +13,13 @@ from math import log10
 
 from ..errors import BragiError
 from .lexicon import Lexicon, LexiconLike, as_lexicon, fold
-from .names import is_unlisted
+from .names import is_offensive, is_unlisted
 from .rhyme import sound
 from .stress import fits, shape
 from .text import clean
 from .words import read_words
 
-# %% ../../nbs/verse/vocabulary.ipynb #8938ffd1
+# %% ../../nbs/verse/vocabulary.ipynb #6a7ff6cc
 LEAST_ZIPF = 2.5  # a Zipf value of 3 is once in a million words, and each step is ten times as often
 _SHORT_WORDS = frozenset(
     """a i ah am an as at aw be by do go ha he hi if in is it me my no of oh on or ox so to up us we ye
@@ -40,11 +40,8 @@ _SHORT_WORDS = frozenset(
     vow wad wag wan war was wax way web wed wee wet who why wig win wit woe wok won woo wow wry yak yam yap yay yea yen
     yes yet yew yon you yum zap zen zip zoo""".split()
 )
-_LEFT_OUT = re.compile(
-    r"ness|ling|anti|semi|multi|inter|trans|para|comp|corp|blvd|sept|comm|calif|asap|cant|wont|admin|ware|"
-    r"\w*fuck\w*|\w*shit(?:s|ty|ting)?|cunts?|nigg(?:er|a)s?|negro(?:e?s)?|mulatto|redskins?|honky|fag(?:got)?s?|homos?|"
-    r"kikes?|chinks?|spics?|dykes?|coons?|gooks?|porn\w*|retard(?:s|ed)?|whores?|sluts?|bitch\w*|twats?|dicks?|cocks?|"
-    r"a(?:ss|rse)holes?|tits|puss(?:y|ies)|rap(?:e[sd]?|ing|ists?)|blowjobs?|dildos?|wank\w*|boners?|cumming|piss\w*"
+_FRAGMENTS = frozenset(
+    "ness ling anti semi multi inter trans para comp corp blvd sept comm calif asap cant wont admin ware".split()
 )
 _CONTRACTION = re.compile(
     r"[a-z]{3,}'s|[a-z]+n't|(?:i|you|he|she|it|we|they|who|that|there)'(?:s|m|d|ll|re|ve)|o'[a-z]+"
@@ -52,7 +49,7 @@ _CONTRACTION = re.compile(
 
 
 def _is_word(word: str, phones: str) -> bool:
-    if is_unlisted(word) or _LEFT_OUT.fullmatch(word.removesuffix("'s")):
+    if is_unlisted(word) or is_offensive(word) or word.removesuffix("'s") in _FRAGMENTS:
         return False
     if "'" in word:
         stem = word.removesuffix("'s")
