@@ -5,84 +5,16 @@
 # %% auto #0
 __all__ = ['topic_prompt', 'trained_prompt']
 
-# %% ../nbs/prompts.ipynb #53117bff
+# %% ../nbs/prompts.ipynb #882fa57a
 from transformers import PreTrainedTokenizerBase
 
 from .chat import chat_prompt, plain_text
 from .constraint.demands import Demands
+from .examples import nearest_examples
 from .verse.control import control_code
 from .verse.form import Form
 
-# %% ../nbs/prompts.ipynb #ddd78ce6
-# A topic, the syllables in a typical line, whether the rhythm gallops, and the verse.
-_EXAMPLES = [
-    (
-        "a heron", 5.0, False,
-        "A gray heron waits,\n"
-        "So still the minnows forget.\n"
-        "Then the water breaks.",
-    ),
-    (
-        "an old bridge", 6.0, False,
-        "The old bridge leans with age,\n"
-        "Its stones are green with moss.\n"
-        "It hears the river pass\n"
-        "And lets the children cross.",
-    ),
-    (
-        "baking bread", 7.0, False,
-        "I knead the dough before the dawn\n"
-        "And leave it there to rise.\n"
-        "The kitchen fills with golden smells.\n"
-        "I stop and close my eyes.",
-    ),
-    (
-        "a lost key", 8.0, False,
-        "I lost my key the other day.\n"
-        "I searched the house from roof to floor,\n"
-        "And when I turned to walk away,\n"
-        "I found it hanging in the door.",
-    ),
-    (
-        "a clock", 10.0, False,
-        "The clock has watched us from the kitchen wall.\n"
-        "It counts the meals, the quarrels and the years.\n"
-        "At night I hear it ticking down the hall,\n"
-        "The only voice the empty stairway hears.",
-    ),
-    (
-        "a letter", 10.0, False,
-        "Your letter came on Monday in the rain.\n"
-        "The ink had run, but I could read your name.\n"
-        "I read it once, and then I read again,\n"
-        "And nothing in the house was quite the same.",
-    ),
-    (
-        "a baker", 6.8, True,
-        "A baker who lived on a hill\n"
-        "Had more than his oven could fill.\n"
-        "He rolled out a pie\n"
-        "As wide as the sky,\n"
-        "And people are eating it still.",
-    ),
-    (
-        "a goat", 6.8, True,
-        "My uncle was given a goat\n"
-        "That dined on the sleeve of his coat.\n"
-        "It swallowed his hat,\n"
-        "And soon after that\n"
-        "It ate every word that he wrote.",
-    ),
-]  # fmt: skip
-
-
-def _examples(form: Form) -> list[tuple[str, str]]:
-    length, beats = sum(form.counts) / len(form), "".join(form.stress or ())
-    gallops = beats.count("1001") > beats.count("101")
-    nearest = sorted(_EXAMPLES, key=lambda example: (example[2] != gallops, abs(example[1] - length)))
-    return [(topic, verse) for topic, _, _, verse in nearest[1::-1]]
-
-
+# %% ../nbs/prompts.ipynb #8ccfa2e3
 def _wishes(demands: Demands, device: str | None) -> str:
     words = demands.asked_words
     wishes = [f"a {device}"] if device else []
@@ -95,7 +27,8 @@ def topic_prompt(
 ) -> str:
     """A prompt for a poem about `topic`, in the tokenizer's chat template if it has one."""
     request = plain_text(topic, tokenizer) + _wishes(demands, device and plain_text(device, tokenizer))
-    turns = [*_examples(form)[2 - shots :], (plain_text(request, tokenizer), "")]
+    turns = [(example.topic, example.verse) for example in nearest_examples(form, shots)]
+    turns.append((plain_text(request, tokenizer), ""))
     if not getattr(tokenizer, "chat_template", None):
         return "Short Poems\n\n" + "\n\n".join(f"A poem about {about}:\n\n{verse}" for about, verse in turns)
     messages = []

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from .errors import BragiError
 from .verse.text import read_text
 
-# %% ../nbs/settings.ipynb #6c10108a
+# %% ../nbs/settings.ipynb #9bbfea84
 class Settings(BaseModel):
     """The defaults that a workspace can change."""
 
@@ -25,7 +25,8 @@ class Settings(BaseModel):
     device: str = "auto"  # CUDA, else MPS, else the CPU
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # float32 on a CPU, else as saved
     seed: Annotated[int, Field(ge=0)] = 0
-    particles: Annotated[int, Field(ge=1, le=1024)] = 16
+    effort: Literal["low", "normal", "high"] = "normal"
+    particles: Annotated[int, Field(ge=1, le=1024)] | None = None  # as the effort says
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.7
     topic: str = "dogs"  # what the Studio opens with
     form: str = "limerick"

@@ -33,7 +33,8 @@ def tiny_llama(tokenizer, seed=0, **more):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": tokenizer.bos_token_id}
     # The head is wider than the tokenizer, as in many real models.
-    return LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer) + 7, initializer_range=0.3, **sizes | ids | more))
+    head = {"vocab_size": len(tokenizer) + 7, "initializer_range": 0.3}
+    return LlamaForCausalLM(LlamaConfig(**sizes | ids | head | more))
 
 
 @pytest.fixture(scope="session")

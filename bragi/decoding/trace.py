@@ -18,7 +18,7 @@ from ..storage import opening, stamped, write_text
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/decoding/trace.ipynb #f9ae15f3
+# %% ../../nbs/decoding/trace.ipynb #623bb849
 @dataclass(frozen=True)
 class Candidate:
     """A token and its probability. `reason` says why it was banned, and is empty if it was not."""
@@ -42,6 +42,7 @@ class Step:
     overrode: bool  # other bans left no allowed token, and the form won
     wanted: list[Candidate]  # the model's top tokens
     offered: list[Candidate]  # the top allowed tokens, with the mask's share given back to them
+    scores: dict[str, float] = field(default_factory=dict)  # the nats that each scorer gave the chosen token
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ class Trace:
         return frame
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """The trace as plain data. A step that no scorer spoke to has no `scores`."""
+        return asdict(self, dict_factory=lambda pairs: {name: value for name, value in pairs if value != {}})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Trace":
