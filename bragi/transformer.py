@@ -36,7 +36,7 @@ _all_ = [
     "resolve_warmup_cosine_learning_rate",
 ]
 
-# %% ../nbs/transformer.ipynb #f0d0618f
+# %% ../nbs/transformer.ipynb #665b575c
 _WEIGHTS = r"model-([0-9a-f]{16})\.safetensors"
 
 
@@ -125,7 +125,8 @@ class DecoderOnlyTransformer(Learner):
             with opening("model", config.read_bytes(), f"Nothing was saved, since {config}") as saved:
                 previous = re.fullmatch(_WEIGHTS, saved["weights"])
         weights = safetensors.torch.save({name: tensor.contiguous() for name, tensor in self.state_dict().items()})
-        with replacing(folder / (name := f"model-{_digest(weights)}.safetensors")) as scratch:
+        name = f"model-{_digest(weights)}.safetensors"
+        with replacing(folder / name, like=folder / previous[0] if previous else None) as scratch:
             scratch.write_bytes(weights)
         write_text(config, json.dumps(stamped("model", {"weights": name, **self.hparams}), indent=2))
         if previous and previous[0] != name:

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['TrainingView']
 
-# %% ../../nbs/dashboards/training_view.ipynb #0889914e
+# %% ../../nbs/dashboards/training_view.ipynb #653cdf10
 import time
 from typing import Any
 
 from .canvas import Canvas, widgets
 from ..plots import plot_learning_rate, plot_loss
-from ..training.loop import Callback, History, Trainer
+from ..training.callbacks import Callback
+from ..training.loop import Trainer, history_of
 
-# %% ../../nbs/dashboards/training_view.ipynb #f2d8b568
+# %% ../../nbs/dashboards/training_view.ipynb #20f90e32
 class TrainingView(Callback):
     """A Lightning callback that shows itself as live curves."""
 
@@ -29,17 +30,22 @@ class TrainingView(Callback):
         if time.perf_counter() >= self._next:
             self._draw(trainer)
 
-    def on_train_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._draw(trainer)
+    def on_fit_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._draw(trainer, "finished" if trainer.global_step >= trainer.max_steps else "stopped early")
 
-    def _draw(self, trainer: Any) -> None:
-        started = time.perf_counter()
-        history = next(callback for callback in trainer.callbacks if isinstance(callback, History)).to_frame()
-        if trainer.is_global_zero and len(history):
-            self.status.value = (
-                f"Step {len(history):,} of {trainer.max_steps:,} · loss {history.train_loss.iloc[-1]:.2f}"
-            )
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        failed = isinstance(exception, Exception)
+        ending = f"failed with {type(exception).__name__}" if failed else "interrupted"
+        self._draw(trainer, f"{ending}; repeat the call to resume")
+
+    def _draw(self, trainer: Trainer, ending: str = "") -> None:
+        if not trainer.is_global_zero:
+            return
+        started, history = time.perf_counter(), history_of(trainer)
+        loss = f"loss {history.train_loss.iloc[-1]:.2f}" if len(history) else ""
+        self.status.value = " · ".join(filter(None, [f"Step {len(history):,} of {trainer.max_steps:,}", loss, ending]))
+        if len(history):
             with self.canvas.drawing() as axes:
                 for plot, ax in zip((plot_loss, plot_learning_rate), axes):
                     plot(history, ax).set_xlim(0, trainer.max_steps)
-        self._next = started + 20 * (time.perf_counter() - started)
+        self._next = started + 20 * (time.perf_counter() - started)  # drawing takes a twentieth of the run

@@ -5,97 +5,128 @@
 # %% auto #0
 __all__ = ['run_sweep']
 
-# %% ../../nbs/evaluation/sweep.ipynb #0ed7f569
-import hashlib
-import json
+# %% ../../nbs/evaluation/sweep.ipynb #640e7613
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib.metadata import version
 from itertools import product
 from math import nan
+from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import torch
 from accelerate import PartialState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import gather_object, parse_flag_from_env
 from tqdm.auto import tqdm
 
 from .. import __version__
 from ..constraint.index import word_index
 from ..errors import BragiError, strings, whole
-from .decoders import DECODERS, Decoder, composer
+from .fingerprint import fingerprint, identity, running
+from .gauges import Gauge, Measure, judge_gauges, own_gauges
+from .jobs import Job, as_methods, model_fingerprint, plain
+from .ledger import Row, appending, read_rows
 from .measures import Judge, form_measures
-from .results import appending, load_results, read_rows
+from .results import load_results
 from ..logit_warpers import as_forms
 from ..metric_generator import MetricGenerator
 from ..poem import Poem
 from ..settings import load_settings
 from ..verse.form import Form
 
-# %% ../../nbs/evaluation/sweep.ipynb #6c5b0da3
-class _Job(NamedTuple):
-    model: str
-    form: Form
-    topic: str
-    decoder: str
-    seed: int
-    options: dict[str, Any]
+# %% ../../nbs/evaluation/sweep.ipynb #d7215f80
+class _Models:
+    """A sweep's generators by name."""
 
-    def id(self, judged_among: Sequence[str], set_up: list[Any]) -> str:
-        parts = [self.model, self.form.to_dict(), *self[2:], sorted(judged_among), set_up]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:20]
+    def __init__(self, given: Any, placement: dict[str, Any]) -> None:
+        listed = plain(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        listed = [each or load_settings().model for each in listed]
+        self.sources = {each.name if isinstance(each, MetricGenerator) else str(each): each for each in listed}
+        if len(self.sources) < len(listed):
+            raise BragiError("Two of the models have the same name, so their results could not be told apart.")
+        self._placement, self.generator = placement, lru_cache(maxsize=1)(self._load)
+        self.versions: dict[str, str] = {}
+        self.lexicons: list[tuple[object, str]] = []
+        for name in reversed(self.sources):  # so that the first is left loaded
+            g = self.generator(name)
+            self.lexicons.append((g.lexicon, lexicon := identity(g.lexicon)))
+            self.versions[name] = fingerprint([model_fingerprint(g), lexicon])
+
+    def _load(self, name: str) -> MetricGenerator:
+        source = self.sources[name]
+        return (
+            source if isinstance(source, MetricGenerator) else MetricGenerator.from_pretrained(name, **self._placement)
+        )
+
+# %% ../../nbs/evaluation/sweep.ipynb #316ffe98
+def _written(job: Job, g: MetricGenerator) -> Row:
+    """A new poem's row, with the measures of its form."""
+    word_index(g.tokenizer, g.lexicon)  # made once, and not part of any poem's time
+    started = time.perf_counter()
+    poem = job.method.write(g, job.topic, job.form, job.seed)
+    seconds = time.perf_counter() - started
+    if not isinstance(poem, str | Poem):
+        raise BragiError(f"The decoder {job.method.name!r} must return one text or Poem, not a {type(poem).__name__}.")
+    return {
+        **job.record(),
+        "text": str(poem),
+        "seconds": seconds,
+        **form_measures(str(poem), job.form, g.lexicon),
+        "judge_loss": nan,
+        "topic_fit": nan,
+        "device": str(g.device),
+        "dtype": str(getattr(g.model, "dtype", None)),
+        "versions": {"bragi": __version__, **{name: version(name) for name in ("torch", "transformers")}},
+        "measured_with": {},
+    }
+
+# %% ../../nbs/evaluation/sweep.ipynb #7d271ee3
+def _finish(job: Job, saved: Row | None, models: _Models, gauges: Sequence[Gauge], save: Callable[[Row], None]) -> None:
+    """Write and measure what is missing of `job`."""
+    row = saved or _written(job, models.generator(job.model))
+    changed = saved is None
+    try:
+        for gauge in gauges:
+            if row["measured_with"].get(gauge.name) != gauge.version:
+                row[gauge.name] = gauge.read(job, row["text"])
+                row["measured_with"][gauge.name], changed = gauge.version, True
+    finally:
+        if changed:
+            save(row)
+
+# %% ../../nbs/evaluation/sweep.ipynb #b242f666
+def _work(
+    jobs: Sequence[Job], models: _Models, gauges: Sequence[Gauge], folder: str | Path, world: PartialState
+) -> list[str]:
+    """Finish this process's share of `jobs`, and return the ids of all of them."""
+    mine = {place: jobs[place].record()["id"] for place in range(world.process_index, len(jobs), world.num_processes)}
+    with appending(folder, world.process_index) as append:
+        saved = read_rows(folder)
+        revision = 1 + max((row.get("revision", 0) for row in saved.values()), default=0)
+        world.wait_for_everyone()  # all must read the folder before any adds to it
+        hidden = None if world.is_main_process else True
+        for place, key in tqdm(mine.items(), "Sweep", unit=" poems", disable=hidden, delay=1, leave=False):
+            _finish(jobs[place], saved.get(key), models, gauges, lambda row: append(row | {"revision": revision}))
+    return [key for _, key in sorted(gather_object(list(mine.items())))]
 
 
-def _set_up(source: Any) -> list[Any]:
-    """What, beside its name, decides a model's poems."""
-    if not isinstance(source, MetricGenerator):
-        return [load_settings().dtype]
-    lexicon = source.lexicon
-    return [
-        str(source.model.dtype),
-        lexicon.overrides,
-        lexicon.dictionary,
-        getattr(lexicon.cost_function, "__name__", None),
-    ]
+def _forms(forms: Any) -> list[Form]:
+    if isinstance(forms, set) and not any(isinstance(form, Real) for form in forms):  # a budget needs its order
+        forms = sorted(forms, key=str)
+    return list(dict.fromkeys(as_forms(forms)))
 
 
-def _form_label(form: Form) -> str:
-    plain = form == Form(form.syllables)
-    return (
-        f"{form.name}{' (slant)' * form.slant}"
-        if form.name
-        else "/".join(map(str, form.syllables))
-        if plain
-        else repr(form)
-    )
+def _seeds(seeds: int | Iterable[int]) -> list[int]:
+    given = plain(seeds)
+    numbers = given if isinstance(given, list) else range(whole(given, "seeds"))
+    return list(dict.fromkeys(whole(seed, "A seed", 0) for seed in numbers))
 
-
-def _decoders(given: Any) -> dict[str, tuple[Decoder, dict[str, Any]]]:
-    """Each decoder's function, and the options of `compose` that make it, if any."""
-    found: dict[str, tuple[Decoder, dict[str, Any]]] = {}
-    for name, value in (
-        given.items() if isinstance(given, Mapping) else ((name, name) for name in strings(given, "decoders"))
-    ):
-        if isinstance(value, Mapping):
-            if own := value.keys() & {"topic", "form", "seed", "n", "progress"}:
-                raise BragiError(f"The decoder {name!r} cannot set {min(own)}: the sweep does.")
-            settings = load_settings()
-            options = {"particles": settings.particles, "temperature": settings.temperature, **value}
-            found[name] = composer(**options), options
-        elif callable(value):
-            found[name] = value, {}
-        elif isinstance(value, str) and value in DECODERS:
-            found[name] = DECODERS[value], {"decoder": value}
-        else:
-            raise BragiError(f"No decoder is named {value!r}. Choose from {', '.join(DECODERS)}.")
-    return found
-
-# %% ../../nbs/evaluation/sweep.ipynb #0543803d
+# %% ../../nbs/evaluation/sweep.ipynb #cae640fa
 def run_sweep(
     topics: str | Sequence[str],
     forms: Any,
@@ -104,74 +135,32 @@ def run_sweep(
     seeds: int | Iterable[int] = 1,
     folder: str | Path | None = None,
     judge: Judge | bool = True,
+    measures: Mapping[str, Measure] | Iterable[Measure] = (),
 ) -> pd.DataFrame:
     """A row of measures for each combination.
 
     `decoders` are names in `DECODERS`, or a mapping from your own names to options of `compose` or to functions.
     `models` are hub names, folders or generators. `seeds` is a list, or how many. With `folder`, results are saved as
-    they come and reused. `judge=False` skips fluency and topic fit, which need two more models.
+    they come and reused. `judge=False` skips fluency and topic fit, which need two more models. `measures` are your
+    own functions from a poem's text to a number, in a list or by name; each becomes a column.
     """
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
     world = PartialState(on_cpu, timeout=timedelta(days=7))  # one process may finish long before another
-    topics, methods = list(dict.fromkeys(strings(topics, "topics"))), _decoders(decoders)
-    listed = list(models) if isinstance(models, list | tuple) else [models or load_settings().model]
-    sources = {each.name if isinstance(each, MetricGenerator) else str(each): each for each in listed}
-    if len(sources) < len(listed):
-        raise BragiError("Two of the models have the same name, so their results could not be told apart.")
-    numbers = (
-        [whole(seed, "A seed", 0) for seed in seeds] if isinstance(seeds, Iterable) else range(whole(seeds, "seeds"))
-    )
-    grid = product(sources, as_forms(forms), topics, methods, numbers)
-    judged = [*topics, *([judge.name] if isinstance(judge, Judge) else [])] if judge else []
-    listing = (_Job(model, form, topic, name, seed, methods[name][1]) for model, form, topic, name, seed in grid)
-    set_ups = {name: _set_up(source) for name, source in sources.items()}
-    jobs = {job.id(judged, set_ups[job.model]): job for job in listing}
-    if not jobs or (folder is None and world.num_processes > 1):
-        raise BragiError(
-            "A sweep needs at least one topic, decoder and seed, and in several processes a shared folder."
-        )
-    device = {"device": world.device} if world.num_processes > 1 else {}
-    judging = cache(lambda: judge if isinstance(judge, Judge) else Judge(**device))
-    versions = {"bragi": __version__, **{name: version(name) for name in ("torch", "transformers")}}
-
-    @lru_cache(maxsize=1)
-    def generator(name: str) -> MetricGenerator:
-        return (
-            source
-            if isinstance(source := sources[name], MetricGenerator)
-            else MetricGenerator.from_pretrained(name, **device)
-        )
-
-    def measured(job: _Job) -> dict[str, Any]:
-        g = generator(job.model)
-        word_index(g.tokenizer, g.lexicon)  # made once, and not part of any poem's time
-        started = time.perf_counter()
-        if not isinstance(written := methods[job.decoder][0](g, job.topic, job.form, job.seed), str | Poem):
-            raise BragiError(
-                f"The decoder {job.decoder!r} must return one text or Poem, not a {type(written).__name__}."
-            )
-        text = str(written)
-        row = job._asdict() | {"form": _form_label(job.form), "text": text, "seconds": time.perf_counter() - started}
-        row |= form_measures(text, job.form, g.lexicon)
-        row["judge_loss"] = judging().loss(text) if judge else nan
-        row["topic_fit"] = (
-            float(judging().nearest_topic(text, topics) == job.topic) if judge and len(topics) > 1 else nan
-        )
-        return row | {
-            "form_spec": job.form.to_dict(),
-            "device": str(g.device),
-            "dtype": str(g.model.dtype),
-            "versions": versions,
-        }
-
-    with TemporaryDirectory() as scratch, appending(folder := folder or scratch, world.process_index) as append:
-        done = read_rows(folder)
-        world.wait_for_everyone()  # all must see the same work left before any adds to it
-        mine = [key for key in jobs if key not in done][world.process_index :: world.num_processes]
-        before, hidden = len(jobs.keys() & done) // world.num_processes, None if world.is_main_process else True
-        for key in tqdm(
-            mine, "Sweep", before + len(mine), initial=before, unit=" poems", disable=hidden, delay=1, leave=False
-        ):
-            append({"id": key, **measured(jobs[key])})
-        world.wait_for_everyone()
-        return load_results(folder, list(jobs))
+    if folder is None and world.num_processes > 1:
+        raise BragiError("A sweep in several processes needs a folder that they share.")
+    topics, seeds = list(dict.fromkeys(strings(plain(topics), "topics"))), _seeds(seeds)
+    forms = _forms(forms)
+    methods, gauges = as_methods(decoders, forms), own_gauges(measures)
+    placement = {"device": world.device} if world.num_processes > 1 else {}
+    loaded = _Models(models, placement)
+    grid = product(loaded.sources, forms, topics, methods, seeds)
+    jobs = [Job(model, loaded.versions[model], form, topic, method, seed) for model, form, topic, method, seed in grid]
+    if not jobs:
+        raise BragiError("A sweep needs at least one model, topic, decoder and seed.")
+    if judge:
+        gauges = [*judge_gauges(judge if isinstance(judge, Judge) else Judge(**placement), topics), *gauges]
+    functions = [(method.write, method.identity) for method in methods]
+    functions += [(gauge.function, gauge.version) for gauge in gauges if gauge.function is not None]
+    with TemporaryDirectory() as scratch, running([*functions, *loaded.lexicons]):
+        ids = _work(jobs, loaded, gauges, folder or scratch, world)
+        return load_results(folder or scratch, ids)

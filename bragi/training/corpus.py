@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Example', 'Problem', 'Corpus', 'load_corpus']
 
-# %% ../../nbs/training/corpus.ipynb #d81f31ef
+# %% ../../nbs/training/corpus.ipynb #0628186f
 import hashlib
 import json
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,12 +20,13 @@ from tqdm.auto import tqdm
 
 from ..errors import BragiError, number_from, whole
 from ..prompts import trained_prompt
+from .split import Splitter, split, split_by_opening
 from ..verse.form import Form
 from ..verse.lexicon import Lexicon, LexiconLike, as_lexicon
 from ..verse.scansion import scan_lines
 from ..verse.text import VerseLine, decode_text, looks_like_title, read_text, verse_lines
 
-# %% ../../nbs/training/corpus.ipynb #6681da1b
+# %% ../../nbs/training/corpus.ipynb #37150446
 class Example(NamedTuple):
     """A stanza, its form, and the instructions that came with its poem."""
 
@@ -57,6 +58,8 @@ class Corpus:
     validation: list[Example]
     duplicates: int
     problems: list[Problem]
+    places: dict[str, str] = field(default_factory=dict, compare=False)  # where each stanza's text is from
+    version_1_sides: tuple[list[Example], list[Example]] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         counts = len(self.train), len(self.validation), self.duplicates, len(self.problems)
@@ -113,7 +116,7 @@ def _fields(row: Any, columns: Mapping[str, str]) -> tuple[str, str | None, str 
         raise BragiError(f"its {wrong[0]!r} is not text.")
     return row[names[0]], row.get(names[1]), row.get(names[2])
 
-# %% ../../nbs/training/corpus.ipynb #07b7346a
+# %% ../../nbs/training/corpus.ipynb #36b3d2ab
 def _stanzas(text: str, max_lines: int) -> list[list[VerseLine]]:
     stanzas = [list(lines) for _, lines in groupby(verse_lines(text), lambda line: line.stanza)]
     if not stanzas:
@@ -121,13 +124,82 @@ def _stanzas(text: str, max_lines: int) -> list[list[VerseLine]]:
     return [lines[start : start + max_lines] for lines in stanzas for start in range(0, len(lines), max_lines)]
 
 
-def _example(stanza: list[VerseLine], topic: str | None, device: str | None, lexicon: Lexicon) -> tuple[bytes, Example]:
-    read = scan_lines(stanza, lexicon)
+class _Stanza(NamedTuple):
+    hash: bytes  # of its words
+    example: Example
+    where: str
+
+
+def _stanza(lines: list[VerseLine], topic: str | None, device: str | None, where: str, lexicon: Lexicon) -> _Stanza:
+    read = scan_lines(lines, lexicon)
     words = " ".join(key for line in read.lines for key in line.keys)
-    text = "\n".join(line.text for line in read.lines)
-    return hashlib.sha256(words.encode()).digest(), Example(text, Form(read.syllables, rhyme=read.rhyme), topic, device)
+    example = Example(
+        "\n".join(line.text for line in read.lines), Form(read.syllables, rhyme=read.rhyme), topic, device
+    )
+    return _Stanza(hashlib.sha256(words.encode()).digest(), example, where)
+
+# %% ../../nbs/training/corpus.ipynb #92de2022
+class _Poem(NamedTuple):
+    where: str
+    stanzas: list[_Stanza]
+    problems: list[Problem]
+    title: str | None = None  # a first line that looks like one
 
 
+def _poem(where: str, row: Any, columns: Mapping[str, str], max_lines: int, lexicon: Lexicon) -> _Poem:
+    try:
+        text, topic, device = _fields(row, columns)
+        parts = _stanzas(text, max_lines)
+    except BragiError as error:
+        return _Poem(where, [], [Problem(where, str(error))])
+    titled = len(parts[0]) == 1 < len(parts) and looks_like_title(parts[0][0].text)
+    poem = _Poem(where, [], [], parts[0][0].text if titled else None)
+    for lines in parts:
+        place = f"{where}, the stanza at line {lines[0].number}"
+        try:
+            poem.stanzas.append(_stanza(lines, topic, device, place, lexicon))
+        except BragiError as error:
+            poem.problems.append(Problem(place, str(error)))
+    return poem
+
+# %% ../../nbs/training/corpus.ipynb #5279b1bf
+_PAPERWORK = re.compile(
+    r"(?i:read[-_ ]?me|(?:un)?licen[cs]e|copying|changelog|contributing|code[-_]of[-_]conduct)(?:\.[\w.-]+)?"
+    r"|(?:README|LICEN[CS]E|COPYRIGHT|NOTICE|AUTHORS|CREDITS|SOURCES|CITATION|CHANGES|TODO)(?:[-_.][\w.-]+)?"
+)
+
+
+def _as_verse(poem: _Poem) -> _Poem:
+    """`poem`, or only a problem if it is a folder's paperwork."""
+    if _PAPERWORK.fullmatch(Path(poem.where).name):
+        return _Poem(poem.where, [], [Problem(poem.where, "its name says that it is not a poem.")])
+    return poem
+
+# %% ../../nbs/training/corpus.ipynb #81e09532
+def _sides(poems: Sequence[_Poem], share: float, splitter: Splitter) -> tuple[list[Example], list[Example]]:
+    usable = [poem.stanzas for poem in poems if poem.stanzas]
+    sides = splitter([[stanza.hash for stanza in stanzas] for stanzas in usable], share)
+    train, validation = ([usable[poem][stanza].example for poem, stanza in side] for side in sides)
+    return train, validation
+
+
+def _reported_problems(poems: Sequence[_Poem]) -> list[Problem]:
+    problems = [problem for poem in poems for problem in poem.problems]
+    listed = "".join(f"\n  {problem}" for problem in problems[:5])
+    if not any(poem.stanzas for poem in poems):
+        raise BragiError(f"The corpus has no usable stanza.{listed}")
+    if problems:
+        warnings.warn(
+            f"{len(problems):,} parts of the corpus were left out; all are in .problems:{listed}", stacklevel=3
+        )
+    if titled := [f"{poem.title!r} in {poem.where}" for poem in poems if poem.title]:
+        warnings.warn(
+            f"Titles are learned as verse; remove them. {len(titled):,} poems seem to have one: {titled[0]}.",
+            stacklevel=3,
+        )
+    return problems
+
+# %% ../../nbs/training/corpus.ipynb #527e6c7f
 def load_corpus(
     source: Any,
     columns: Mapping[str, str] | None = None,
@@ -139,48 +211,15 @@ def load_corpus(
 
     `validation` is the share of poems held out. `columns` renames fields, as in `{"topic": "title"}`.
     """
-    share, max_lines, lexicon = (
-        number_from(validation, "validation", 0, 0.9),
-        whole(max_lines, "max_lines"),
-        as_lexicon(lexicon),
-    )
-    poems: dict[bytes, list[Example]] = {}
-    seen: set[bytes] = set()
-    problems, titled, duplicates = [], [], 0
-    for where, row in tqdm(_rows(source), "Reading poems", unit=" poems", disable=None, delay=2, leave=False):
-        try:
-            text, topic, device = _fields(row, columns or {})
-            stanzas = _stanzas(text, max_lines)
-        except BragiError as error:
-            problems.append(Problem(where, str(error)))
-            continue
-        if len(stanzas[0]) == 1 < len(stanzas) and looks_like_title(stanzas[0][0].text):
-            titled.append(f"{stanzas[0][0].text!r} in {where}")
-        poem = None
-        for stanza in stanzas:
-            try:
-                key, example = _example(stanza, topic, device, lexicon)
-            except BragiError as error:
-                problems.append(Problem(f"{where}, the stanza at line {stanza[0].number}", str(error)))
-                continue
-            poem = poem or key  # two editions of a poem open alike, and so stay on one side
-            duplicates += key in seen
-            if key not in seen:
-                seen.add(key)
-                poems.setdefault(poem, []).append(example)
-    listed = "".join(f"\n  {problem}" for problem in problems[:5])
-    if not poems:
-        raise BragiError(f"The corpus has no usable stanza.{listed}")
-    if problems:
-        warnings.warn(
-            f"{len(problems):,} parts of the corpus were left out; all are in .problems:{listed}", stacklevel=2
-        )
-    if titled:
-        warnings.warn(
-            f"Titles are learned as verse; remove them. {len(titled):,} poems seem to have one: {titled[0]}.",
-            stacklevel=2,
-        )
-    order = sorted(poems)
-    held = min(max(round(share * len(order)), share > 0), len(order) - 1)
-    train, valid = ([example for key in keys for example in poems[key]] for keys in (order[held:], order[:held]))
-    return Corpus(train, valid, duplicates, problems)
+    share, max_lines = number_from(validation, "validation", 0, 0.9), whole(max_lines, "max_lines")
+    lexicon = as_lexicon(lexicon)
+    rows = tqdm(_rows(source), "Reading poems", unit=" poems", disable=None, delay=2, leave=False)
+    everything = [_poem(where, row, columns or {}, max_lines, lexicon) for where, row in rows]
+    in_folder = isinstance(source, str | Path) and Path(source).is_dir()
+    poems = [_as_verse(poem) for poem in everything] if in_folder else everything
+    problems = _reported_problems(poems)
+    train, held = _sides(poems, share, split)
+    stanzas = [stanza for poem in poems for stanza in poem.stanzas]
+    places = {stanza.example.text: stanza.where for stanza in reversed(stanzas)}  # the first of its copies
+    duplicates = len(stanzas) - len(train) - len(held)
+    return Corpus(train, held, duplicates, problems, places, _sides(everything, share, split_by_opening))

@@ -5,48 +5,64 @@
 # %% auto #0
 __all__ = ['train_transformer', 'fine_tune']
 
-# %% ../../nbs/training/fit.ipynb #5bdbd649
+# %% ../../nbs/training/fit.ipynb #f5fa6530
 import json
-import shutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..errors import BragiError, needs_extra, whole
+from ..errors import BragiError, whole
 from ..loading import ADAPTER_CONFIG, context_window, load_model
-from ..model.learner import Learner
+from ..model.digest import weights_digest
 from ..storage import stamped, write_text
 from .batches import Encoded, encode, train_tokenizer
-from .corpus import Corpus, load_corpus
-from .loop import Run, claim, fit
+from .corpus import Corpus, Problem, load_corpus
+from .folder import claimed, save_whole
+from .loop import Run, Trainer, deciding_settings, fit, make_trainer
+from .lora import LoraLearner, with_adapter
 from ..transformer import DecoderOnlyTransformer
 
-# %% ../../nbs/training/fit.ipynb #1d8ade87
-def _prepare(corpus: Any, folder: Path, control_codes: bool, arguments: dict[str, Any]) -> tuple[Corpus, list[str]]:
-    """The corpus, and what its prompts will hold."""
+# %% ../../nbs/training/fit.ipynb #81466452
+@contextmanager
+def _running(
+    corpus: Any, folder: Path, arguments: dict[str, Any], options: dict[str, Any]
+) -> Iterator[tuple[Trainer, Corpus, list[str]]]:
+    """Hold `folder` for a run. Gives its trainer, its corpus, and what its prompts will hold."""
     for name, low in [("steps", 1), ("batch_size", 1), ("seed", 0)]:
         whole(arguments[name], name, low)
+    trainer = make_trainer(folder, arguments["steps"], **options)
     corpus = corpus if isinstance(corpus, Corpus) else load_corpus(corpus)
-    given = [name for name in ("topic", "device") if any(getattr(example, name) for example in corpus.train)]
-    claim(folder, corpus, {"control_codes": control_codes, **arguments})
-    return corpus, ["codes"] * control_codes + given
+    with claimed(folder, corpus, arguments | deciding_settings(trainer), trainer.is_global_zero) as corpus:
+        given = [name for name in ("topic", "device") if any(getattr(example, name) for example in corpus.train)]
+        yield trainer, corpus, ["codes"] * arguments["control_codes"] + given
+
+# %% ../../nbs/training/fit.ipynb #99d8d5f9
+_TOO_LONG = "with its prompt it is too long for the model"
 
 
-def _encoded(
-    corpus: Corpus, tokenizer: Any, trained_on: Sequence[str], limit: int
-) -> tuple[list[Encoded], list[Encoded]]:
-    both = [encode(examples, tokenizer, trained_on) for examples in (corpus.train, corpus.validation)]
-    train, validation = ([example for example in examples if len(example.tokens) <= limit] for examples in both)
-    if not train:
+def _encoded(corpus: Corpus, tokenizer: Any, trained_on: Sequence[str], limit: int) -> list[list[Encoded]]:
+    """The examples to train on and to validate on that fit in `limit` tokens."""
+    sides, too_long = [], []
+    for examples in (corpus.train, corpus.validation):
+        encoded = encode(examples, tokenizer, trained_on)
+        sides.append([each for each in encoded if len(each.tokens) <= limit])
+        too_long += [
+            Problem(corpus.places.get(text, repr(text)), f"{_TOO_LONG}: {len(tokens):,} tokens, where {limit:,} fit.")
+            for (text, *_), (tokens, _) in zip(examples, encoded)
+            if len(tokens) > limit
+        ]
+    if not sides[0]:
         raise BragiError(f"No stanza fits in {limit} tokens. Raise max_len, or load the corpus with a lower max_lines.")
-    if too_long := sum(map(len, both)) - len(train) - len(validation):
-        warnings.warn(f"{too_long:,} stanzas are longer than {limit} tokens and were left out.", stacklevel=3)
-    return train, validation
+    corpus.problems[:] = [problem for problem in corpus.problems if not problem.why.startswith(_TOO_LONG)] + too_long
+    if too_long:
+        said = f"{len(too_long):,} stanzas are longer than {limit} tokens and were left out; all are in .problems."
+        warnings.warn(said, stacklevel=3)
+    return sides
 
 
 def _schedule(learning_rate: float, steps: int) -> dict[str, Any]:
@@ -57,17 +73,7 @@ def _schedule(learning_rate: float, steps: int) -> dict[str, Any]:
         "min_learning_rate": learning_rate / 10,
     }
 
-
-def _save_whole(folder: Path, *savers: Callable[[str], object]) -> None:
-    """Let each saver write its files aside, and move them in when all are whole."""
-    with TemporaryDirectory(dir=folder, prefix=".saving.") as scratch:
-        for save in savers:
-            save(scratch)
-        for path in Path(scratch).iterdir():
-            shutil.copymode(folder / "run.json", path)  # safetensors makes a file that only its owner can read
-            path.replace(folder / path.name)
-
-# %% ../../nbs/training/fit.ipynb #efde223d
+# %% ../../nbs/training/fit.ipynb #eefb2d40
 def train_transformer(
     corpus: Any,
     folder: str | Path,
@@ -90,46 +96,29 @@ def train_transformer(
     """
     sizes: dict[str, Any] = {"d_model": d_model, "num_layers": num_layers, "num_heads": num_heads, "max_len": max_len}
     arguments = {
+        "control_codes": control_codes,
         "steps": steps,
         "batch_size": batch_size,
         "learning_rate": learning_rate,
         "seed": seed,
         "vocab_size": vocab_size,
     }
-    corpus, trained_on = _prepare(corpus, folder := Path(folder), control_codes, arguments | sizes)
-    tokenizer = train_tokenizer(corpus.train, vocab_size)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = DecoderOnlyTransformer(
-            len(tokenizer), **sizes, **_schedule(learning_rate, steps), trained_on=trained_on
-        )
-    run, is_main = fit(
-        model, *_encoded(corpus, tokenizer, trained_on, max_len), folder, steps, batch_size, seed, **options
-    )
-    if is_main:
-        _save_whole(folder, tokenizer.save_pretrained)
-        model.save_pretrained(folder)
-    return run
+    folder = Path(folder)
+    with _running(corpus, folder, arguments | sizes, options) as (trainer, corpus, trained_on):
+        tokenizer = train_tokenizer(corpus.train, vocab_size)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = DecoderOnlyTransformer(
+                len(tokenizer), **sizes, **_schedule(learning_rate, steps), trained_on=trained_on
+            )
+        train, validation = _encoded(corpus, tokenizer, trained_on, max_len)
+        history = fit(trainer, model, train, validation, folder, batch_size, seed)
+        if trainer.is_global_zero:
+            save_whole(folder, tokenizer.save_pretrained)
+            model.save_pretrained(folder)
+    return Run(folder, history, list(corpus.problems))
 
-# %% ../../nbs/training/fit.ipynb #270b5952
-class _LoraLearner(Learner):
-    def __init__(self, model: Any, **schedule: Any) -> None:
-        super().__init__(**schedule)
-        self.model, self.strict_loading = model, False
-
-    def forward_hidden(self, token_ids: Tensor) -> Tensor:
-        return self.model.get_base_model().base_model(input_ids=token_ids, use_cache=False).last_hidden_state
-
-    def head(self, hidden: Tensor) -> Tensor:
-        return self.model.get_output_embeddings()(hidden)
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.model.eval()  # dropout would make a resumed run differ
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["state_dict"] = {name: value for name, value in checkpoint["state_dict"].items() if "lora_" in name}
-
-
+# %% ../../nbs/training/fit.ipynb #3118e5aa
 def fine_tune(
     corpus: Any,
     folder: str | Path,
@@ -144,28 +133,29 @@ def fine_tune(
     **options: Any,
 ) -> Run:
     """Train a LoRA adapter for `base_model` into `folder`, or resume. The rest is as in `train_transformer`."""
-    with needs_extra("train"):
-        from peft import LoraConfig, get_peft_model
     base = str(Path(base_model).resolve() if Path(base_model).is_dir() else base_model)
     model, tokenizer = load_model(base, device="cpu", dtype="float32")
-    arguments = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate, "seed": seed, "rank": rank}
-    corpus, trained_on = _prepare(
-        corpus, folder := Path(folder), control_codes, arguments | {"base_model": base, "max_len": max_len}
-    )
-    examples = _encoded(corpus, tokenizer, trained_on, min(max_len, context_window(model)))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        adapted = get_peft_model(
-            model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-        )
-    run, is_main = fit(
-        _LoraLearner(adapted, **_schedule(learning_rate, steps)), *examples, folder, steps, batch_size, seed, **options
-    )
-    if is_main:
-        _save_whole(
-            folder, tokenizer.save_pretrained, lambda path: adapted.save_pretrained(path, save_embedding_layers=False)
-        )
-        write_text(
-            folder / ADAPTER_CONFIG, json.dumps(stamped("model", {"base_model": base, "trained_on": trained_on}))
-        )
-    return run
+    arguments = {
+        "control_codes": control_codes,
+        "steps": steps,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "seed": seed,
+        "rank": rank,
+        "base_model": base,
+        "base_weights": weights_digest(model),
+        "max_len": max_len,
+    }
+    folder = Path(folder)
+    with _running(corpus, folder, arguments, options) as (trainer, corpus, trained_on):
+        train, validation = _encoded(corpus, tokenizer, trained_on, min(max_len, context_window(model)))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            adapted = with_adapter(model, rank)
+        learner = LoraLearner(adapted, **_schedule(learning_rate, steps))
+        history = fit(trainer, learner, train, validation, folder, batch_size, seed)
+        if trainer.is_global_zero:
+            save_whole(folder, tokenizer.save_pretrained, partial(adapted.save_pretrained, save_embedding_layers=False))
+            record = stamped("model", {"base_model": base, "trained_on": trained_on})
+            write_text(folder / ADAPTER_CONFIG, json.dumps(record))
+    return Run(folder, history, list(corpus.problems))
