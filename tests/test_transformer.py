@@ -171,3 +171,20 @@ def test_the_generator_drives_it(merging_tokenizer, tmp_path):
     )
     with pytest.raises(BragiError, match="cache_implementation"):
         g("so", form=form, cache_implementation="static")
+
+
+@torch.no_grad()
+def test_two_continuations_token_by_token_and_a_crop_in_place():
+    model, tokens = make(), torch.randint(50, (2, 2, 40))
+    tokens[1, :, :5] = tokens[0, :, :5]
+    caches = [model.forward_with_cache(tokens[0, :, :5], None)[1]] * 2
+    for place in range(5, 40):
+        for side in (0, 1):
+            logits, caches[side] = model.forward_with_cache(tokens[side, :, place, None], caches[side])
+            torch.testing.assert_close(logits[:, 0], model(tokens[side, :, : place + 1])[:, -1])
+    _, cache = model.forward_with_cache(tokens[0, :, :9], None)
+    start = cache.layers[0].keys.data_ptr()
+    cache.crop(-4)
+    hidden = model.forward_hidden(tokens[1, :, 5:6], None, cache)
+    torch.testing.assert_close(hidden, model.forward_hidden(tokens[1, :, :6])[:, -1:])
+    assert cache.layers[0].keys.data_ptr() == start

@@ -126,7 +126,7 @@ def _seeds(seeds: int | Iterable[int]) -> list[int]:
     numbers = given if isinstance(given, list) else range(whole(given, "seeds"))
     return list(dict.fromkeys(whole(seed, "A seed", 0) for seed in numbers))
 
-# %% ../../nbs/evaluation/sweep.ipynb #cae640fa
+# %% ../../nbs/evaluation/sweep.ipynb #eace5468
 def run_sweep(
     topics: str | Sequence[str],
     forms: Any,
@@ -159,7 +159,7 @@ def run_sweep(
         raise BragiError("A sweep needs at least one model, topic, decoder and seed.")
     if judge:
         gauges = [*judge_gauges(judge if isinstance(judge, Judge) else Judge(**placement), topics), *gauges]
-    functions = [(method.write, method.identity) for method in methods]
+    functions: list[tuple[object, str]] = [(method.write, method.identity) for method in methods]
     functions += [(gauge.function, gauge.version) for gauge in gauges if gauge.function is not None]
     with TemporaryDirectory() as scratch, running([*functions, *loaded.lexicons]):
         ids = _work(jobs, loaded, gauges, folder or scratch, world)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PositionEncoding', 'attention_mask', 'Attention']
 
-# %% ../../nbs/model/attention.ipynb #01cf48b2
+# %% ../../nbs/model/attention.ipynb #66b46236
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import BragiError
+from .cache import LayerKeyValueCache
 
 # %% ../../nbs/model/attention.ipynb #2907d675
 class PositionEncoding(nn.Module):
@@ -41,7 +42,7 @@ def attention_mask(new: int, total: int, padding: Tensor | None, device: torch.d
         return keys <= queries
     return (keys <= queries) & padding.bool()[:, None, None, :] | (keys == queries)  # padding sees itself, so no NaN
 
-# %% ../../nbs/model/attention.ipynb #81b7fd15
+# %% ../../nbs/model/attention.ipynb #14108710
 class Attention(nn.Module):
     """Causal multi-head self-attention."""
 
@@ -55,9 +56,13 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cache: Any = None, padding: Tensor | None = None) -> Tensor:
         """`cache`, one layer's, is extended in place. `padding` is (rows, all tokens), with 0 for padding."""
-        queries, keys, values = self.query_key_value(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        if cache is not None:
-            keys, values = cache.update(keys, values)
+        all_three = self.query_key_value(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        if isinstance(cache, LayerKeyValueCache):
+            queries, (keys, values) = all_three[0], cache.append(all_three[1:])
+        else:
+            queries, keys, values = all_three
+            if cache is not None:  # one of transformers' own
+                keys, values = cache.update(keys, values)
         mask = attention_mask(x.shape[1], keys.shape[2], padding, x.device)
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None and x.shape[1] > 1)
         return self.output(mixed.transpose(1, 2).flatten(2))

@@ -5,22 +5,56 @@
 # %% auto #0
 __all__ = ['LayerKeyValueCache', 'KeyValueCache']
 
-# %% ../../nbs/model/cache.ipynb #e4abaf92
+# %% ../../nbs/model/cache.ipynb #3cecd827
 from collections.abc import Iterable
-from copy import copy
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-# %% ../../nbs/model/cache.ipynb #599cf1c3
-@dataclass
+# %% ../../nbs/model/cache.ipynb #a89d0c18
+_VIEWS_AHEAD = 16
+
+
 class _Buffer:
-    keys: Tensor  # (rows, heads, capacity, head size)
-    values: Tensor
-    written: int = 0
-    shared: bool = False
+    """Room for keys and values, (2, rows, heads, capacity, head size), of which `written` tokens are filled."""
+
+    def __init__(self, states: Tensor, written: int) -> None:
+        self.states, self.written, self.capacity = states, written, states.shape[3]
+        self.shared = False
+        self._views: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # for a token: its slot, all keys, all values
+
+    def append(self, new: Tensor) -> tuple[Tensor, Tensor]:
+        """Write `new`, and return all the keys and all the values."""
+        start = self.written
+        self.written = end = start + new.shape[3]
+        if end - start != 1:
+            self.states[:, :, :, start:end] = new
+            return self.states[0, :, :, :end], self.states[1, :, :, :end]
+        if start not in self._views:
+            self._cut_views(start)
+        slot, keys, values = self._views[start]
+        slot.copy_(new)
+        return keys, values
+
+    def _cut_views(self, start: int) -> None:
+        keys, values = self.states[0], self.states[1]
+        (rows, heads, _, size), strides = keys.shape, keys.stride()
+        self._views = {}
+        for place, slot in enumerate(self.states[:, :, :, start : start + _VIEWS_AHEAD].split(1, 3), start):
+            shape = rows, heads, place + 1, size
+            self._views[place] = slot, keys.as_strided(shape, strides), values.as_strided(shape, strides)
+
+# %% ../../nbs/model/cache.ipynb #c0909d71
+_T = TypeVar("_T")
+
+
+def _copied(original: _T) -> _T:
+    """A shallow copy. `copy.copy` would take as long as a step's own write."""
+    twin = object.__new__(type(original))
+    twin.__dict__ = original.__dict__.copy()
+    return twin
 
 
 class LayerKeyValueCache(DynamicLayer):
@@ -33,38 +67,50 @@ class LayerKeyValueCache(DynamicLayer):
         super().__init__()
         self.room = room
         self._buffer: _Buffer | None = None
+        self._handed_out: Tensor | None = None  # `keys` as `append` left it; reordering and cropping replace it
+        self._end = 0
 
     def branch(self) -> Self:
         """A handle that can be continued without changing this one."""
         if self._buffer:
             self._buffer.shared = True
-        return copy(self)
+        return _copied(self)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Append new tokens, and return all the keys and values."""
-        if key_states.requires_grad or value_states.requires_grad:  # autograd needs the old tensors unchanged
+        if key_states.shape != value_states.shape:  # they cannot share a buffer
             return super().update(key_states, value_states)
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        start = self.get_seq_length()
-        end = start + key_states.shape[2]
+        return self.append(torch.stack([key_states, value_states]))
+
+    def append(self, new: Tensor) -> tuple[Tensor, Tensor]:
+        """As `update`, for keys and values that are already one tensor, (2, rows, heads, tokens, head size)."""
+        if new.requires_grad:  # autograd needs the old tensors unchanged
+            return super().update(new[0], new[1])
         buffer = self._buffer
-        if not (buffer and self._views(buffer) and end <= buffer.keys.shape[2]) or (
-            buffer.shared and buffer.written != start
-        ):
-            capacity = end + max(self.room, end // 2)
-            keys, values = (new.new_empty(*new.shape[:2], capacity, new.shape[3]) for new in (key_states, value_states))
-            if start:
-                keys[:, :, :start], values[:, :, :start] = self.keys, self.values
-            buffer = self._buffer = _Buffer(keys, values)
-        rows, buffer.written = len(key_states), end
-        self.keys, self.values = buffer.keys[:rows, :, :end], buffer.values[:rows, :, :end]
-        self.keys[:, :, start:], self.values[:, :, start:] = key_states, value_states
+        at_its_end = buffer and self.keys is self._handed_out and self._end == buffer.written
+        if not (buffer and at_its_end and self._end + new.shape[3] <= buffer.capacity):
+            buffer = self._buffer = self._with_room(new)
+        self.keys, self.values = buffer.append(new)
+        self._handed_out, self._end = self.keys, buffer.written
         return self.keys, self.values
 
-    def _views(self, buffer: _Buffer) -> bool:
-        """Whether `keys` is still a view of the buffer; reordering replaces it."""
-        return self.keys.data_ptr() == buffer.keys.data_ptr() and self.keys.stride() == buffer.keys.stride()
+    def _with_room(self, new: Tensor) -> _Buffer:
+        """A buffer that holds this handle's tokens, and has room for `new` after them."""
+        if not self.is_initialized:
+            self.lazy_initialization(new[0], new[1])
+        old, start = self._buffer, self.get_seq_length()
+        _, rows, heads, tokens, size = new.shape
+        end = start + tokens
+        if old and not old.shared and end <= old.capacity and self._is_cut_from(old):
+            return _Buffer(old.states[:, :rows], start)
+        states = new.new_empty(2, rows, heads, end + max(self.room, end // 2), size)
+        if start:
+            states[0, :, :, :start], states[1, :, :, :start] = self.keys, self.values
+        return _Buffer(states, start)
+
+    def _is_cut_from(self, buffer: _Buffer) -> bool:
+        """Whether `keys` is still a view of the buffer, as it is after cropping."""
+        return self.keys.data_ptr() == buffer.states.data_ptr() and self.keys.stride() == buffer.states.stride()[1:]
 
     def move_rows(self, sources: Tensor, targets: Tensor, rows: int, start: int) -> None:
         """Copy some rows over others in place, from token `start` on, and keep the first `rows`."""
@@ -83,4 +129,6 @@ class KeyValueCache(Cache):
         self.padded = padded  # whether it was written under an attention mask
 
     def branch(self, padded: bool = False) -> "KeyValueCache":
-        return KeyValueCache((layer.branch() for layer in self.layers), self.padded or padded)
+        twin = _copied(self)
+        twin.layers, twin.padded = [layer.branch() for layer in self.layers], self.padded or padded
+        return twin

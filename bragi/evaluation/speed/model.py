@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from .timing import Figure, in_new_process, in_turn, seconds
 from ...transformer import DecoderOnlyTransformer
 
-# %% ../../../nbs/evaluation/speed/model.ipynb #c09875df
+# %% ../../../nbs/evaluation/speed/model.ipynb #f2620ce3
 _LOSS_SETUP = """import torch
 from bragi.transformer import DecoderOnlyTransformer
 model, tokens = DecoderOnlyTransformer(50_000, 64, 512, 1, 2), torch.randint(50_000, (8, 512))
@@ -31,23 +31,23 @@ def model_figures(device: torch.device) -> Iterator[Figure]:
     model = DecoderOnlyTransformer(4096).to(device).eval()
 
     @torch.inference_mode()
-    def preallocated(tokens: torch.Tensor) -> None:
+    def preallocated(tokens: torch.Tensor, steps: int) -> None:
         cache = None
-        for _ in range(512):
+        for _ in range(steps):
             logits, cache = model.forward_with_cache(tokens, cache)
             tokens = logits.argmax(-1)
 
     @torch.inference_mode()
-    def concatenating(tokens: torch.Tensor) -> None:
+    def concatenating(tokens: torch.Tensor, steps: int) -> None:
         cache: Any = DynamicCache()
         cache.layers = [DynamicLayer() for _ in model.blocks]
-        for _ in range(512):
+        for _ in range(steps):
             tokens = model.head(model.forward_hidden(tokens, None, cache)).argmax(-1)
 
-    for rows in (1, 32):
+    for steps, rows in [(512, 1), (512, 32), (64, 1), (64, 32)]:
         first = torch.arange(rows, device=device)[:, None]
-        sides = (partial(side, first) for side in (preallocated, concatenating))
-        yield Figure(f"512 tokens in {rows} rows, against a concatenating cache", "s", *in_turn(*sides))
+        sides = (partial(side, first, steps) for side in (preallocated, concatenating))
+        yield Figure(f"{steps} tokens in {rows} rows, against a concatenating cache", "s", *in_turn(*sides))
     memory = (in_new_process(_LOSS_SETUP, work)[1] for work in _LOSSES)
     yield Figure("the chunked loss at 50,000 tokens, against unchunked", "MB", *memory)
     batch, optimizer = torch.randint(4096, (32, 64), device=device), model.configure_optimizers()
