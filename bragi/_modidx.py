@@ -853,6 +853,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'bragi/evaluation/measures.py'),
                                            'bragi.evaluation.measures.Judge.nearest_topic': ( 'evaluation/measures.html#judge.nearest_topic',
                                                                                               'bragi/evaluation/measures.py'),
+                                           'bragi.evaluation.measures.Judge.sense': ( 'evaluation/measures.html#judge.sense',
+                                                                                      'bragi/evaluation/measures.py'),
                                            'bragi.evaluation.measures._lines': ( 'evaluation/measures.html#_lines',
                                                                                  'bragi/evaluation/measures.py'),
                                            'bragi.evaluation.measures.form_measures': ( 'evaluation/measures.html#form_measures',

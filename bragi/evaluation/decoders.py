@@ -6,7 +6,7 @@
 __all__ = ['Decoder', 'SAMPLING', 'Processor', 'DECODERS', 'seeded', 'sample', 'rejection', 'per_token', 'syllable_grammar',
            'guidance_matcher', 'guided', 'composer']
 
-# %% ../../nbs/evaluation/decoders.ipynb #3c779776
+# %% ../../nbs/evaluation/decoders.ipynb #3a016875
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 from ..constraint.demands import Demands
 from ..constraint.index import word_index
 from ..decoding.options import encode_prompt, left_padded
-from ..decoding.particles import Sampling
+from ..decoding.sampling import Sampling
 from ..errors import needs_extra
 from .measures import form_measures
 from ..loading import context_window
@@ -181,15 +181,15 @@ def guided(g: MetricGenerator, topic: str, form: Form, seed: int) -> str:
 
     return sample(g, topic, form, seed, processor=lambda length: partial(restrict, length))[0]
 
-# %% ../../nbs/evaluation/decoders.ipynb #9f72f031
+# %% ../../nbs/evaluation/decoders.ipynb #6a3dc4ae
 def composer(**options: Any) -> Decoder:
     """A decoder that calls `compose` with these options."""
     return lambda g, topic, form, seed: g.compose(topic, form, seed=seed, progress=False, **options)[0].text
 
 
 DECODERS: dict[str, Decoder] = {
-    "particles": composer(particles=Sampling.particles, temperature=Sampling.temperature),
-    "mask": composer(particles=1, temperature=Sampling.temperature),
+    "particles": composer(effort="normal", temperature=Sampling.temperature),
+    "mask": composer(particles=1, temperature=Sampling.temperature, repetition=0, focus=0, preferences=()),
     "beam": lambda g, topic, form, seed: g(g.prompt_for(topic, form), form=form, num_beams=4, do_sample=False),
     "prompt": lambda g, topic, form, seed: sample(g, topic, form, seed)[0],
     "rejection": rejection,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measure', 'Gauge', 'judge_gauges', 'own_gauges']
 
-# %% ../../nbs/evaluation/gauges.ipynb #0e90a9f6
+# %% ../../nbs/evaluation/gauges.ipynb #9adfaa0a
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from .. import __version__
 from ..errors import BragiError
 from .fingerprint import fingerprint, identity
 from .jobs import Job, name_of, plain, takes
@@ -33,15 +34,16 @@ class Gauge:
     read: Callable[[Job, str], float]
     function: object = None  # the user's, if it is one
 
-# %% ../../nbs/evaluation/gauges.ipynb #11d6ba14
+# %% ../../nbs/evaluation/gauges.ipynb #ebbad14b
 def judge_gauges(judge: Judge, topics: Sequence[str]) -> list[Gauge]:
-    """Fluency and topic fit."""
+    """Sense, fluency and topic fit."""
 
     def topic_fit(job: Job, text: str) -> float:
         return float(judge.nearest_topic(text, topics) == job.topic) if len(topics) > 1 else math.nan
 
     version = identity(judge)
     return [
+        Gauge("sense", fingerprint([version, __version__]), lambda job, text: judge.sense(text)),
         Gauge("judge_loss", version, lambda job, text: judge.loss(text), judge),
         Gauge("topic_fit", fingerprint([version, sorted(topics)]), topic_fit),
     ]

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['plain', 'name_of', 'Method', 'takes', 'as_methods', 'model_fingerprint', 'Job']
 
-# %% ../../nbs/evaluation/jobs.ipynb #28dfd695
+# %% ../../nbs/evaluation/jobs.ipynb #9ac7aef1
 import hashlib
 import inspect
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from .. import __version__
-from ..constraint.demands import Demands, on_sources
-from ..decoding.particles import Sampling
-from ..errors import BragiError, strings, whole
+from ..composing import order
+from ..constraint.demands import initials, on_sources
+from ..errors import BragiError, strings
 from .decoders import DECODERS, Decoder, composer
 from .fingerprint import fingerprint, identity
 from ..metric_generator import MetricGenerator
@@ -47,24 +47,18 @@ def name_of(value: object) -> str:
     function = getattr(value, "func", value)  # of a partial
     return getattr(function, "__name__", type(function).__name__)
 
-# %% ../../nbs/evaluation/jobs.ipynb #ee0b0806
+# %% ../../nbs/evaluation/jobs.ipynb #a35ad362
 _SET_BY_THE_SWEEP = {"self", "topic", "form", "seed", "n", "progress"}
 
 
 def _checked_options(options: Mapping[str, Any], forms: Iterable[Form]) -> dict[str, Any]:
     """`options` with the workspace's defaults, if `compose` will take them for each of `forms`."""
-    full = load_settings().model_dump(include={"particles", "temperature"}) | dict(options)
-    named = inspect.signature(MetricGenerator.compose).parameters.keys() - {"options"}
-    rest = {name: value for name, value in full.items() if name not in named}
-    demands = Demands.take(rest)
-    if unknown := rest.keys() - {each.name for each in fields(Sampling)}:
-        raise BragiError(f"compose has no option {min(unknown, key=str)!r}.")
-    Sampling(**rest)
-    whole(full.get("batch_size") or 1, "batch_size")
     for form in forms:
+        demands = order(form=form, **options).demands
         on_sources(demands.keep, "keep", form)
         on_sources(demands.end_words, "end_words", form)
-    return full
+        initials(demands.acrostic, form)
+    return load_settings().model_dump(include={"effort", "particles", "temperature"}, exclude_none=True) | dict(options)
 
 # %% ../../nbs/evaluation/jobs.ipynb #4346f27e
 @dataclass(frozen=True)

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['form_measures', 'word_pairs', 'Judge']
 
-# %% ../../nbs/evaluation/measures.ipynb #09c3959f
+# %% ../../nbs/evaluation/measures.ipynb #b5d9fc39
 import re
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 from math import nan
+from statistics import fmean
 from typing import Any
 
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from ..critic import default_critic
 from ..decoding.options import encode_prompt
 from ..errors import TextError
 from ..loading import context_window, hub_options, load_model
@@ -64,9 +66,9 @@ def word_pairs(text: str) -> list[tuple[str, str]]:
     """Each word with the next, in lower case."""
     return list(pairwise(re.findall(r"[\w']+", text.lower())))
 
-# %% ../../nbs/evaluation/measures.ipynb #d8789a88
+# %% ../../nbs/evaluation/measures.ipynb #4d44d157
 class Judge:
-    """Scores fluency with a causal model, and topic fit with a sentence encoder."""
+    """Scores sense with bragi's critic, fluency with a causal model, and topic fit with a sentence encoder."""
 
     def __init__(
         self,
@@ -80,6 +82,11 @@ class Judge:
         self.encoder = AutoModel.from_pretrained(encoder, **options).to(self.model.device)
         self.encoder_tokenizer = AutoTokenizer.from_pretrained(encoder, local_files_only=options["local_files_only"])
         self._topics: dict[tuple[str, ...], torch.Tensor] = {}
+
+    def sense(self, text: str) -> float:
+        """The share of the lines that the critic expects to be sound; NaN for a text with none."""
+        chances = default_critic(self.model.device).lines(text)
+        return fmean(chances) if chances else nan
 
     @torch.inference_mode()
     def loss(self, text: str) -> float:

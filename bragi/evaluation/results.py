@@ -43,11 +43,11 @@ def load_results(folder: str | Path, ids: Sequence[str] | None = None) -> pd.Dat
     frame = frame.astype({name: float for name in frame if frame[name].isna().all()})  # JSON has no NaN
     return frame.assign(**{column: pd.Series(_labels(rows, column)) for column in ("model", "decoder")})
 
-# %% ../../nbs/evaluation/results.ipynb #e6e2cd92
+# %% ../../nbs/evaluation/results.ipynb #ff3a9b92
 _DESCRIBING = """id model form topic decoder seed text options form_spec model_version decoder_version device dtype
 versions""".split()
 _SHARES_OF_LINES = {"stress_fit", "rhyme_fit", "dangling"}
-_OTHER_NAMES = """deviations exact on_form ends_sentence judge_loss topic_fit seconds poems pairs exact_lines
+_OTHER_NAMES = """deviations exact on_form ends_sentence sense judge_loss topic_fit seconds poems pairs exact_lines
 exact_poems deviation_mean deviation_sd distinct_pairs revision measured_with format format_version"""
 RESERVED = {*_DESCRIBING, *_SHARES_OF_LINES, *_OTHER_NAMES.split()}  # names that a measure of your own cannot have
 

@@ -126,7 +126,7 @@ def _seeds(seeds: int | Iterable[int]) -> list[int]:
     numbers = given if isinstance(given, list) else range(whole(given, "seeds"))
     return list(dict.fromkeys(whole(seed, "A seed", 0) for seed in numbers))
 
-# %% ../../nbs/evaluation/sweep.ipynb #eace5468
+# %% ../../nbs/evaluation/sweep.ipynb #1eaa40ac
 def run_sweep(
     topics: str | Sequence[str],
     forms: Any,
@@ -141,8 +141,8 @@ def run_sweep(
 
     `decoders` are names in `DECODERS`, or a mapping from your own names to options of `compose` or to functions.
     `models` are hub names, folders or generators. `seeds` is a list, or how many. With `folder`, results are saved as
-    they come and reused. `judge=False` skips fluency and topic fit, which need two more models. `measures` are your
-    own functions from a poem's text to a number, in a list or by name; each becomes a column.
+    they come and reused. `judge=False` skips sense, fluency and topic fit, which need three more models. `measures`
+    are your own functions from a poem's text to a number, in a list or by name; each becomes a column.
     """
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
     world = PartialState(on_cpu, timeout=timedelta(days=7))  # one process may finish long before another
