@@ -14,7 +14,7 @@ from .errors import BragiError
 from .verse.form import NAMED_FORMS, Form
 from .verse.text import read_text
 
-# %% ../nbs/cli.ipynb #a996c424
+# %% ../nbs/cli.ipynb #6ba068f5
 BIRTHDAY = "Happy birthday to you,\nHappy birthday to you,\nHappy birthday dear Marvin,\nHappy birthday to you"
 
 
@@ -29,6 +29,7 @@ def _arguments() -> argparse.ArgumentParser:
     parser.add_argument("--refrains", action="store_true", help="repeat lines where the song does")
     parser.add_argument("--slant", action="store_true", help="allow near rhymes")
     parser.add_argument("--model", help="a hub name or a folder")
+    parser.add_argument("--effort", choices=["low", "normal", "high"], help="more time for more sense")
     parser.add_argument("--seed", type=int)
     parser.add_argument("-n", type=int, default=1, help="how many poems")
     return parser
@@ -44,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             form = Form.from_text(song, given.stress, given.rhyme, given.refrains, given.slant)
         from bragi.metric_generator import MetricGenerator  # torch loads only once the form is known to be good
 
-        poems = MetricGenerator.from_pretrained(given.model).compose(given.topic, form, given.n, seed=given.seed)
+        g = MetricGenerator.from_pretrained(given.model)
+        poems = g.compose(given.topic, form, given.n, seed=given.seed, effort=given.effort)
     except (BragiError, OSError) as error:
         sys.exit(f"bragi: {error}")
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TOPIC', 'FORM', 'against_generate', 'decoding_figures', 'start_figures', 'memory_figures', 'dashboard_figures']
 
-# %% ../../../nbs/evaluation/speed/decoding.ipynb #fa257bd4
+# %% ../../../nbs/evaluation/speed/decoding.ipynb #295f9e9e
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import median
@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 
+from ...constraint.demands import Demands
 from ...decoding.options import encode_prompt, left_padded
 from ..decoders import SAMPLING, per_token
 from ..measures import form_measures
 from .timing import Figure, in_new_process, in_turn, seconds
 from ...metric_generator import MetricGenerator
+from ...prompts import topic_prompt
 from ...verse.form import Form
 
-# %% ../../../nbs/evaluation/speed/decoding.ipynb #69fb1530
+# %% ../../../nbs/evaluation/speed/decoding.ipynb #5369e4f3
 TOPIC, FORM = "a lighthouse", Form([7, 5, 8, 6])
 
 
@@ -31,21 +33,23 @@ def _composing(g: MetricGenerator, form: Form = FORM, **options: Any) -> Callabl
 def _steps(g: MetricGenerator, form: Form = FORM, **options: Any) -> tuple[int, float]:
     """The steps that a call takes, and its time."""
     steps: list[None] = []
-    time = seconds(_composing(g, form, on_step=lambda _: steps.append(None), **options))
+    time = seconds(_composing(g, form, on_step=lambda status: status.finished or steps.append(None), **options))
     return len(steps), time
 
 
 def _generating(g: MetricGenerator, form: Form, rows: int, steps: int, **options: Any) -> Callable[[], Any]:
-    inputs = left_padded([encode_prompt(g.tokenizer, g.prompt_for(TOPIC, form))], 0, g.device)
+    request = topic_prompt(g.tokenizer, TOPIC, form, Demands(), None, shots=0)  # one sentence, as a user would ask
+    inputs = left_padded([encode_prompt(g.tokenizer, request)], 0, g.device)
     options |= {"min_new_tokens": steps, "max_new_tokens": steps, "pad_token_id": g.tokenizer.eos_token_id}
     return lambda: g.model.generate(**inputs, **SAMPLING, num_return_sequences=rows, **options)
 
 
-def against_generate(g: MetricGenerator, form: Form, rows: int) -> Iterator[Figure]:
-    """The race at `rows` rows; on a GPU, also against `generate` with a static cache, which transformers compiles."""
-    options: dict[str, Any] = {"n": rows, "particles": 1, "batch_size": rows}
+def against_generate(g: MetricGenerator, form: Form, poems: int, particles: int = 1) -> Iterator[Figure]:
+    """The race at a row for each particle; on a GPU, also against `generate` with a static cache, which is compiled."""
+    rows = poems * particles
+    options: dict[str, Any] = {"n": poems, "particles": particles, "batch_size": rows, "effort": "low"}
     steps, first = _steps(g, form, **options)
-    ours, case = _composing(g, form, **options), f"{rows} rows of {steps} steps"
+    ours, case = _composing(g, form, **options), f"{poems} poems of {particles} particles, {steps} steps"
     yield Figure(f"compose against generate, {case}", "s", *in_turn(ours, _generating(g, form, rows, steps)))
     if g.device.type == "cuda":
         torch.compiler.reset()  # or the last case would make the compiler settle for slower, general code
@@ -70,8 +74,8 @@ def _bandwidth_floor(g: MetricGenerator) -> float:
 
 def decoding_figures(g: MetricGenerator) -> Iterator[Figure]:
     sonnet, on_gpu = Form.named("sonnet"), g.device.type == "cuda"
-    for form, rows in [(FORM, 1), (FORM, 64 if on_gpu else 32), (sonnet, 1)]:
-        yield from against_generate(g, form, rows)
+    for form, poems, particles in [(FORM, 1, 64), (FORM, 64 if on_gpu else 32, 1), (FORM, 1, 1), (sonnet, 1, 1)]:
+        yield from against_generate(g, form, poems, particles)
     texts = [per_token(g, TOPIC, FORM, seed) for seed in range(8)]
     theirs = seconds(lambda: [per_token(g, TOPIC, FORM, seed) for seed in range(8)]) / 8
     n = 1024 if on_gpu else 128
