@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from .errors import BragiError
 from .verse.text import read_text
 
-# %% ../nbs/settings.ipynb #4bd86b17
+# %% ../nbs/settings.ipynb #6eb8f11f
 class Settings(BaseModel):
     """The defaults that a workspace can change."""
 
@@ -26,7 +26,8 @@ class Settings(BaseModel):
     # On a CPU, "auto" is float32, which `compose` runs in int8 where that pays. Elsewhere it is the model's own.
     dtype: Literal["auto", "int8", "float32", "bfloat16", "float16"] = "auto"
     seed: Annotated[int, Field(ge=0)] = 0
-    particles: Annotated[int, Field(ge=1, le=1024)] = 16
+    effort: Literal["low", "normal", "high"] = "normal"
+    particles: Annotated[int, Field(ge=1, le=1024)] | None = None  # as the effort says
     temperature: Annotated[float, Field(ge=0, le=100)] = 0.7
     topic: str = "dogs"  # what the Studio opens with
     form: str = "limerick"
