@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['open_engine', 'free_rows']
 
-# %% ../../nbs/engines/choice.ipynb #0f5eefef
+# %% ../../nbs/engines/choice.ipynb #c9ae0185
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -16,19 +16,21 @@ import torch
 from .cached import CachedEngine
 from .conversion import int8_forward
 from .families import Trait, has_plain_attention, traits
+from .gguf_engine import GgufEngine
+from .gguf_model import GgufModel
 from .protocol import Engine
 from .replay import ReplayEngine, replay_key
 from .rereading import RereadingEngine
 from .shared import SharedEngine
 
-# %% ../../nbs/engines/choice.ipynb #01fcaed2
+# %% ../../nbs/engines/choice.ipynb #1698a4ac
 _LONGEST_REPLAYED = 4096  # tokens; every replayed row has its own copy of the prompt
 
 
 def _replaying(model: Any, prompt: Sequence[int], room: int, rows: int, compile: bool) -> ReplayEngine | None:
     if not (compile or model.device.type == "cuda") or len(prompt) > _LONGEST_REPLAYED:
         return None
-    if (key := replay_key(model)) is None:
+    if isinstance(model, GgufModel) or (key := replay_key(model)) is None:
         return None
     engine = ReplayEngine(model, prompt, room, rows, key, compile)
     return engine if rows <= engine.most_rows else None
@@ -41,7 +43,7 @@ def _eager(model: Any, prompt: Sequence[int], room: int) -> Engine:
         return CachedEngine(model, prompt, room)
     return RereadingEngine(model, prompt)
 
-# %% ../../nbs/engines/choice.ipynb #e1cb4fba
+# %% ../../nbs/engines/choice.ipynb #bdbea63d
 @contextmanager
 def open_engine(model: Any, prompt: Sequence[int], room: int, rows: int, compile: bool = False) -> Iterator[Engine]:
     """An engine that continues `prompt`.
@@ -56,7 +58,11 @@ def open_engine(model: Any, prompt: Sequence[int], room: int, rows: int, compile
     if compile:
         message = "compile=True has no effect: a step of fixed shape does not suit this model or prompt."
         warnings.warn(message, stacklevel=4)
-    yield _eager(model, prompt, room)
+    if isinstance(model, GgufModel):
+        with closing(GgufEngine(model, prompt, room, rows)) as engine:
+            yield engine
+    else:
+        yield _eager(model, prompt, room)
 
 # %% ../../nbs/engines/choice.ipynb #4f1f3666
 _FREE_ROWS = 128

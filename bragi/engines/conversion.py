@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['divergence', 'mark_for_int8', 'int8_forward']
 
-# %% ../../nbs/engines/conversion.ipynb #143b0ffd
+# %% ../../nbs/engines/conversion.ipynb #6c6e2db3
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,18 +26,13 @@ from xxhash import xxh3_128
 
 from .families import Trait, is_unaltered, traits
 from .int8 import Int8Forward, open_session
+from .protocol import Engine
 from .shared import SharedEngine
 from ..errors import BragiError
+from ..model.digest import tensor_bytes, weights_digest
 from ..storage import replacing
 
-# %% ../../nbs/engines/conversion.ipynb #2891760b
-def _digest(text: bytes, tensors: dict[str, Tensor]) -> str:
-    digest = xxh3_128(text)
-    for name in sorted(tensors):
-        digest.update(tensors[name].detach().contiguous().numpy().data)
-    return digest.hexdigest()
-
-
+# %% ../../nbs/engines/conversion.ipynb #f7e8f7b4
 def _fingerprint(model: Any) -> str | None:
     """A hash of all that the int8 network of `model` depends on, or `None` if no network can stand in for it."""
     if Trait.LLAMA_LAYERS not in traits(model) or model.config.hidden_act != "silu":
@@ -45,7 +40,7 @@ def _fingerprint(model: Any) -> str | None:
     if (model.device.type, model.dtype) != ("cpu", torch.float32) or not is_unaltered(model):
         return None
     shape = repr(model), model.config.num_attention_heads, model.config.rope_parameters
-    return _digest(repr(shape).encode(), dict(model.named_parameters()))
+    return xxh3_128(repr((shape, weights_digest(model))).encode()).hexdigest()
 
 # %% ../../nbs/engines/conversion.ipynb #49c279b7
 _SAMPLE = """\
@@ -81,15 +76,16 @@ I think the dark is kinder than the sun,
 That shows each empty chair and windowpane.
 """
 
-# %% ../../nbs/engines/conversion.ipynb #4f581081
+# %% ../../nbs/engines/conversion.ipynb #cb262f8b
 _MOST_DIVERGENCE = 0.02  # nats a token
 _FITTED_PART = 0.75
 
 
 @torch.no_grad()
-def divergence(model: Any, engine: SharedEngine, prompt: Sequence[int], text: Sequence[int]) -> float:
+def divergence(model: Any, engine: Engine, prompt: Sequence[int], text: Sequence[int]) -> float:
     """The mean KL divergence, in nats, of an engine from its model, over a `text` after its `prompt`."""
-    exact = model(torch.tensor([[*prompt, *text]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+    logits = model(torch.tensor([[*prompt, *text]], device=model.device)).logits[0, len(prompt) - 1 :]
+    exact = logits.to(engine.device, torch.float32).log_softmax(-1)
     return (exact.exp() * (exact - engine.start(1, text).log_softmax(-1))).sum(-1).mean().item()
 
 
@@ -108,13 +104,16 @@ def _convert(model: Any, sample: Sequence[int]) -> dict[str, Tensor]:
         "divergence": torch.tensor([lost]),
     }
 
-# %% ../../nbs/engines/conversion.ipynb #c6f585e4
+# %% ../../nbs/engines/conversion.ipynb #befb0656
 _FILES_KEPT = 4
 
 
 def _seal(network: dict[str, Tensor]) -> str:
     makers = ("conversion", "graph", "network", "quantize")
-    return _digest(b"".join(files("bragi.engines").joinpath(f"{name}.py").read_bytes() for name in makers), network)
+    digest = xxh3_128(b"".join(files("bragi.engines").joinpath(f"{name}.py").read_bytes() for name in makers))
+    for part in tensor_bytes(sorted(network.items())):
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def _read(path: Path) -> dict[str, Tensor] | None:

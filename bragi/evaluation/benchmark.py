@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHAPES', 'GROUPS', 'random_llama', 'table_row', 'main']
 
-# %% ../../nbs/evaluation/benchmark.ipynb #0bf67ff5
+# %% ../../nbs/evaluation/benchmark.ipynb #95b5c2c3
 import argparse
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from .quality import meter_figures, quality_figures
 from .speed.decoding import dashboard_figures, decoding_figures, memory_figures, start_figures
+from .speed.engines import engine_figures
 from .speed.mask import mask_figures
 from .speed.model import model_figures
 from .speed.text import text_figures
@@ -23,13 +24,14 @@ from ..loading import pick_device
 from ..metric_generator import MetricGenerator
 from ..settings import load_settings
 
-# %% ../../nbs/evaluation/benchmark.ipynb #734a3791
+# %% ../../nbs/evaluation/benchmark.ipynb #0ce5f8d9
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {"360M": (960, 2560, 32, 15, 5), "7B": (4096, 11008, 32, 32, 32)}
 GROUPS: dict[str, Callable[[MetricGenerator], Iterator[Figure]]] = {
     "text": lambda g: text_figures(),
     "mask": mask_figures,
     "decoding": decoding_figures,
+    "engines": engine_figures,
     "start": start_figures,
     "memory": memory_figures,
     "dashboards": dashboard_figures,
@@ -37,7 +39,7 @@ GROUPS: dict[str, Callable[[MetricGenerator], Iterator[Figure]]] = {
     "quality": quality_figures,
     "meter": meter_figures,
 }
-_NEED_WEIGHTS = ("start", "quality", "meter")
+_NEED_WEIGHTS = ("engines", "start", "quality", "meter")
 
 
 def random_llama(
