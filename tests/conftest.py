@@ -3,7 +3,9 @@
 import io
 import os
 import shutil
+import zlib
 
+import numpy as np
 import pytest
 import sentencepiece
 import torch
@@ -35,6 +37,17 @@ def tiny_llama(tokenizer, seed=0, **more):
     # The head is wider than the tokenizer, as in many real models.
     head = {"vocab_size": len(tokenizer) + 7, "initializer_range": 0.3}
     return LlamaForCausalLM(LlamaConfig(**sizes | ids | head | more))
+
+
+@pytest.fixture(autouse=True)
+def quick_critic(request, monkeypatch):
+    """Tiny models write nonsense, so `compose` gets a critic that is as arbitrary, and costs nothing."""
+
+    def judge(pairs):
+        return np.array([0.5 + zlib.crc32(line.encode()) % 50 / 100 for _, line in pairs])
+
+    if not request.node.get_closest_marker("real_critic"):
+        monkeypatch.setattr("bragi.composing.default_critic", lambda device: judge)
 
 
 @pytest.fixture(scope="session")

@@ -205,6 +205,8 @@ class LastTopic(Judge):
     def loss(self, text):
         return 1.0
 
+    sense = loss
+
     def nearest_topic(self, text, topics):
         return topics[-1]
 
@@ -294,3 +296,23 @@ def test_every_measure_has_an_interval_and_a_paired_difference(llama):
     assert -1 <= a.short_diff_low < a.short_diff == pytest.approx(-0.4) and a.short_diff < a.short_diff_high
     for name in [name for name in table if not name.endswith(("_low", "_high")) and name not in ("poems", "pairs")]:
         assert np.isnan(a[name]) or name == "hens_diff" or a[f"{name}_low"] <= a[name] <= a[f"{name}_high"], name
+
+
+def test_scorers_word_tests_and_acrostics_work_in_a_sweep(merging, tmp_path):
+    def sweep(letter):
+        def initial(draft, word):
+            return 20.0 * word.startswith(letter)
+
+        options = {"scorers": [initial], "words": lambda word: "e" not in word, "acrostic": "go", "particles": 2}
+        return run_sweep("rain", [4, 3], {"mine": options}, merging, folder=tmp_path, judge=False).iloc[0]
+
+    first, edited = sweep("t"), sweep("s")
+    assert [line[0] for line in first.text.lower().split("\n")] == ["g", "o"] and "e" not in first.text.lower()
+    assert first.options["scorers"] == ["initial"] and " t" in first.text.lower() and first.text != edited.text
+
+
+def test_the_mask_decoder_has_no_scorers(merging, monkeypatch):
+    poems, compose = [], merging.compose
+    monkeypatch.setattr(merging, "compose", lambda *job, **more: poems.extend(compose(*job, **more, trace=True)) or poems)
+    DECODERS["mask"](merging, "rain", Form.named("limerick"), 0)
+    assert not poems[0].trace.generations and not any(step.scores for step in poems[0].trace.steps)
