@@ -112,11 +112,12 @@ def plot_ancestry(trace: Trace, ax: Axes | None = None) -> Axes:
     ax.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     return ax
 
-# %% ../nbs/plots.ipynb #274d28d5
+# %% ../nbs/plots.ipynb #7943cdee
 def plot_deviations(results: pd.DataFrame, ax: Axes | None = None, by: str = "decoder", most: int = 4) -> Axes:
     """For each group of a sweep, the share of lines at each deviation. The ends gather everything beyond `most`."""
     ax = _axes(ax, "syllables over the form's count", "share of lines")
     groups, places = results.groupby(by, sort=False), np.arange(-most, most + 1)
+    bars, names = [], []
     for number, (name, rows) in enumerate(groups):
         deviations = np.concatenate(rows.deviations.tolist()).clip(-most, most)
         shares, width = (deviations == places[:, None]).mean(1), 0.8 / groups.ngroups
@@ -125,11 +126,13 @@ def plot_deviations(results: pd.DataFrame, ax: Axes | None = None, by: str = "de
             "hatch": ["", "///", "...", "xxx"][number % 4],
             "edgecolor": "white",
         }
-        ax.bar(places - 0.4 + width * (number + 0.5), shares, width, label=str(name), linewidth=0, **style)
+        bars.append(ax.bar(places - 0.4 + width * (number + 0.5), shares, width, label=str(name), linewidth=0, **style))
+        names.append(str(name))
     ax.set_xticks(places, [f"≤{-most}", *map(str, places[1:-1]), f"≥{most}"])
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    for label in ax.legend(frameon=False).get_texts():
-        label.set_parse_math(False)
+    # A legend skips any label that starts with an underscore, so the names go in after it is made.
+    for label, name in zip(ax.legend(bars, [" "] * len(bars), frameon=False).get_texts(), names):
+        label.set(text=name, parse_math=False)
     return ax
 
 

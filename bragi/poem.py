@@ -17,7 +17,7 @@ from .verse.display import line_html, poem_html
 from .verse.form import Form
 from .verse.scansion import scan
 
-# %% ../nbs/poem.ipynb #d2363ef3
+# %% ../nbs/poem.ipynb #0b6358e4
 @dataclass(frozen=True, repr=False)
 class Poem:
     """A poem that fits `form`. `score` is the search's log-probability a syllable: higher is better."""
@@ -32,6 +32,8 @@ class Poem:
     settings: dict[str, Any] = field(default_factory=dict)  # the other arguments of the call
     overrides: dict[str, int | str] = field(default_factory=dict)  # of the lexicon
     trace: Trace | None = None
+    line_scores: list[float] = field(default_factory=list)  # the chance that each line is sound
+    weakest: list[int] = field(default_factory=list)  # the numbers of the doubtful lines, from 1, the worst first
 
     @property
     def lines(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Drive a notebook in a real JupyterLab, in Chromium."""
+"""Drive notebooks in a real JupyterLab, in Chromium."""
 
 import json
 import os
@@ -13,14 +13,44 @@ import nbformat
 from playwright.sync_api import sync_playwright
 
 
-@contextmanager
-def notebook_page(chromium, folder, cells, width=1280, height=900):
-    """A page on which a notebook of `cells` has been told to run."""
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel),
-        folder / "test.ipynb",
+class Lab:
+    """A JupyterLab that serves `folder`, and a browser that looks at it."""
+
+    def __init__(self, folder, url, token, browser):
+        self.folder, self.url, self.token, self.browser = folder, url, token, browser
+
+    def write(self, name, cells):
+        """Save a notebook, which nobody has trusted. A cell may be given as its source."""
+        cells = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / f"{name}.ipynb")
+
+    def open(self, name):
+        page = self.browser.new_page()
+        page.goto(f"{self.url}/lab/workspaces/{name}/tree/{name}.ipynb?token={self.token}")
+        wait_for_kernel(page)
+        page.evaluate("jupyterapp.shell.collapseLeft()")
+        return page
+
+    def run(self, name, cells):
+        """A page on which a notebook of `cells` has been run."""
+        self.write(name, cells)
+        command(page := self.open(name), "notebook:run-all-cells")
+        return page
+
+
+def wait_for_kernel(page):
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'")
+
+
+def command(page, name, **arguments):
+    page.evaluate(
+        "async ([name, arguments_]) => { await jupyterapp.commands.execute(name, arguments_) }", [name, arguments]
     )
+
+
+@contextmanager
+def jupyter_lab(chromium, folder, width=1280, height=900):
     for name, values in [
         ("apputils-extension/notification", {"fetchNews": "false"}),
         ("notebook-extension/tracker", {"windowingMode": "none"}),
@@ -34,6 +64,7 @@ def notebook_page(chromium, folder, cells, width=1280, height=900):
         --LabApp.expose_app_in_browser=True --LabApp.extension_manager=readonly --log-level=ERROR
         --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate""".split()
     places = {
+        "JUPYTER_DATA_DIR": str(folder / "data"),  # where it records which notebooks are trusted
         "JUPYTERLAB_SETTINGS_DIR": str(folder / "settings"),
         "JUPYTERLAB_WORKSPACES_DIR": str(folder / "workspaces"),
     }
@@ -43,18 +74,11 @@ def notebook_page(chromium, folder, cells, width=1280, height=900):
             assert server.poll() is None, "JupyterLab did not start"
             time.sleep(0.2)
         with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=chromium).new_page(
-                viewport={"width": width, "height": height}
+            browser = playwright.chromium.launch(executable_path=chromium).new_context(
+                viewport={"width": width, "height": height}, permissions=["clipboard-read", "clipboard-write"]
             )
-            page.set_default_timeout(120_000)
-            page.goto(f"http://127.0.0.1:{port}/lab/tree/test.ipynb?token={token}")
-            page.wait_for_function(
-                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-            )
-            page.evaluate(
-                "() => { jupyterapp.shell.collapseLeft(); jupyterapp.commands.execute('notebook:run-all-cells') }"
-            )
-            yield page
+            browser.set_default_timeout(120_000)
+            yield Lab(folder, f"http://127.0.0.1:{port}", token, browser)
     finally:
         server.terminate()
         server.wait(60)

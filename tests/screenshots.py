@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lab import notebook_page
+from lab import jupyter_lab
 
 SHOWN = {"studio", "studio-song", "explorer-dark", "training"}  # those that the docs use; FOLDER gets them all
 SONG = "The ferry leaves at half past nine,\nAnd all my bags are in a line.\n\n[Chorus]\nCarry me over the bay (x2)"
@@ -27,8 +27,9 @@ train_transformer(poems, mkdtemp(), 150, d_model=32, callbacks=[view], enable_pr
 def main(folder):
     with (
         TemporaryDirectory() as scratch,
-        notebook_page(shutil.which("chromium"), Path(scratch), CELLS, 1280, 1500) as page,
+        jupyter_lab(shutil.which("chromium"), Path(scratch), 1280, 1500) as lab,
     ):
+        page = lab.run("pictures", CELLS)
         outputs = page.locator(".jp-OutputArea-output:has(.jupyter-widgets)")
         studio = outputs.filter(has_text="bragi Studio")
 

@@ -16,7 +16,8 @@ def template(opening, before_answer="", before_last_answer=None, header=""):
     last = before_answer if before_last_answer is None else before_last_answer
     return (
         header + "{% for m in messages %}<|start|>{{ m.role }}"
-        "{% if m.role == 'assistant' %}{{ " + repr(last) + " if loop.last else " + repr(before_answer) + " }}{% endif %}"
+        "{% if m.role == 'assistant' %}"
+        "{{ " + repr(last) + " if loop.last else " + repr(before_answer) + " }}{% endif %}"
         "{{ m.content }}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant{{ " + repr(opening) + " }}{% endif %}"
     )  # fmt: skip

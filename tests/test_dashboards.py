@@ -1,15 +1,18 @@
-"""The dashboards, from Python and in a real browser."""
+"""The dashboards and plots, from Python. `test_browser` has them in JupyterLab."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
+import ipywidgets
+import pandas as pd
 import pytest
-from conftest import need
-from lab import notebook_page
-from playwright.sync_api import expect
 
-from bragi import MetricGenerator
-from bragi.dashboards import Studio, TraceExplorer
-from bragi.plots import plot_budget
+from bragi import Form, MetricGenerator
+from bragi.dashboards import LiveView, Studio, TraceExplorer
+from bragi.decoding.trace import Generation
+from bragi.plots import plot_ancestry, plot_budget, plot_deviations
+from bragi.verse.display import escape
 
-expect.set_options(timeout=90_000)
 SONG = "[Verse]\nLight the fire <b>now</b>\nand pay $5 or $6"
 
 
@@ -33,65 +36,71 @@ def test_text_stays_text_in_plots_and_tables(llama):
 
 
 @pytest.fixture(scope="module")
-def page(llama_folder, tmp_path_factory):
-    cell = f"""import time
-from bragi import MetricGenerator
-from bragi.dashboards import Studio
-g = MetricGenerator.from_pretrained({str(llama_folder)!r})
-g.model.register_forward_pre_hook(lambda *_: time.sleep(0.1))  # slow enough to be stopped
-Studio(g)"""
-    with notebook_page(need("chromium"), tmp_path_factory.mktemp("lab"), [cell]) as page:
-        yield page
+def poem(llama):
+    return llama.compose("rain", [3, 3, 3], particles=2, trace=True)[0]
 
 
-def press(page, label):
-    page.get_by_role("button", name=label, exact=True).and_(page.locator(".widget-button")).click()
+def test_every_group_is_named_in_the_legend():
+    names = ["_mine", "$a$", "_nolegend_", "plain"]
+    ax = plot_deviations(pd.DataFrame({"decoder": names, "deviations": [[0, 1]] * 4}))
+    assert [label.get_text() for label in ax.get_legend().get_texts()] == names
 
 
-def field(page, label):
-    return page.locator(".jp-OutputArea").get_by_label(label, exact=True)
+def test_ancestry_follows_a_population_that_grows_and_shrinks(poem):
+    generations = [
+        Generation([1.0], 1, [0, 0], 1),
+        Generation([0.5] * 2, 2, [0, 0, 1, 1, 1], 4),
+        Generation([0.2] * 5, 5, [4], 0),
+    ]
+    ax = plot_ancestry(replace(poem.trace, generations=generations))
+    links = [link.tolist() for link in ax.collections[-1].get_segments()]
+    assert len(links) == 6 and links[-1] == [[1, 4], [2, 0]] and ax.get_ylim()[1] >= 4
 
 
-def test_paste_write_explore_and_rewrite(page):
-    field(page, "Form").select_option(label="a song that I paste")
-    field(page, "Song").fill(SONG)
-    expect(page.locator(".jp-OutputArea ruby").first).to_contain_text("Light")
-    expect(page.locator(".jp-OutputArea b", has_text="now")).to_have_count(0)
-    press(page, "Write")
-    lines = page.locator(".widget-vbox:has(> .widget-label:has-text('Tick the lines')) > .widget-checkbox")
-    expect(lines).to_have_count(2)
-    first = lines.all_inner_texts()
-
-    summary, cursor = page.get_by_text("syllables left"), page.locator(".widget-gridbox > .widget-box")
-    expect(summary).to_contain_text("Line 1 · 5 syllables left")
-    start = cursor.bounding_box()["x"]
-    page.locator(".noUi-handle").press("End")
-    expect(summary).to_contain_text("Line 2 · 0 syllables left")
-    page.wait_for_function(
-        f"document.querySelector('.widget-gridbox > .widget-box').getBoundingClientRect().x > {start + 100}"
-    )
-
-    lines.first.get_by_role("checkbox").check()
-    press(page, "Write another")
-    expect(lines.last).not_to_have_text(first[1])
-    expect(lines.first).to_have_text(first[0])
+def test_the_explorer_shows_each_scorers_share(poem):
+    first = replace(poem.trace.steps[0], scores={"<focus>": 1.0, "repetition": -3.0, "idle": 0.0})
+    silent = replace(poem.trace.steps[1], scores={"idle": 0.0})
+    explorer = TraceExplorer(replace(poem.trace, steps=[first, silent]))
+    shown = explorer.panes[0].text.value
+    assert "&lt;focus&gt;</span><span>+1.00</span><span>25%" in shown and "-3.00</span><span>75%" in shown
+    explorer.play.value = 1
+    assert "idle</span><span>+0.00</span><span>0%" in explorer.panes[0].text.value
 
 
-def test_the_plots_grow_and_stop_works(page):
-    field(page, "Form").select_option(label="villanelle")
-    press(page, "Write")
-    expect(page.get_by_text("Writing…")).to_be_visible()
-    expect(page.locator(".noUi-handle")).to_have_count(0)
-    picture = page.locator(".jp-OutputArea img")
-    expect(picture).to_be_visible()
-    expect(picture).not_to_have_attribute("src", picture.get_attribute("src"))
-    press(page, "Stop")
-    expect(page.get_by_text("Stopped.")).to_be_visible()
+@pytest.mark.parametrize("trace", [False, True])
+def test_the_live_view_ends_on_the_returned_poem(llama, trace):
+    live = LiveView()
+    (poem,) = llama.compose("rain", [5, 5], particles=4, trace=trace, on_step=live)
+    assert f">{escape(poem.text)}<" in live.text.value and ("<img" in live.still()) == trace
 
 
-def test_bad_input_is_explained_and_stays(page):
-    field(page, "Form").select_option(label="a song that I paste")
-    field(page, "Song").fill("привет")
-    press(page, "Write")
-    expect(page.locator(".jp-OutputArea").get_by_role("alert")).to_contain_text("Cyrillic")
-    expect(field(page, "Song")).to_have_value("привет")
+def test_the_live_view_follows_a_search_that_goes_back():
+    live = LiveView()
+    for text, finished in [("A long first try", False), ("A line", True)]:
+        draft = SimpleNamespace(text=text, trace=None)
+        live(SimpleNamespace(finished=finished, form=Form([2]), best=lambda draft=draft: draft))
+        assert f">{text}<" in live.text.value
+
+
+def test_effort_and_particles_are_asked_for_only_when_set(llama):
+    studio = Studio(llama)
+    studio.particles.value = ""
+    assert not {"effort", "particles"} & set(studio.request().options)
+    studio.effort.value, studio.particles.value = "high", 3
+    assert "effort='high', particles=3" in studio.request().code("model")
+    studio.particles.value = "many"
+    studio.write.click()
+    assert "Particles must be a whole number" in studio.message.value and not studio.write.disabled
+
+
+def test_the_studio_marks_weak_lines_and_leaves_no_widget_behind(llama, poem, monkeypatch):
+    doubted = replace(poem, line_scores=[0.4, 0.9, 0.1], weakest=[3, 1])
+    monkeypatch.setattr(MetricGenerator, "compose", lambda *_, **__: [doubted])
+    studio, open_widgets = Studio(llama), []
+    for _ in range(2):
+        studio.again.click()
+        studio.wait()
+        open_widgets.append(len(ipywidgets.widgets.widget._instances))
+    first, second, third = (mark.value for mark in studio.doubts.children[1:])
+    assert "doubtful · 40%" in first and not second and "weakest · 10%" in third
+    assert open_widgets[0] == open_widgets[1]

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Canvas', 'trace_canvas', 'draw_trace']
 
-# %% ../../nbs/dashboards/canvas.ipynb #2dab68db
+# %% ../../nbs/dashboards/canvas.ipynb #3efeb815
 import io
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Lock
@@ -24,7 +25,7 @@ from ..plots import plot_ancestry, plot_budget, plot_masked, plot_masked_mass
 with needs_extra("lab"):
     import ipywidgets as widgets
 
-# %% ../../nbs/dashboards/canvas.ipynb #3089f470
+# %% ../../nbs/dashboards/canvas.ipynb #9e34b76a
 _INK = "#858585"
 _STYLE: Any = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _INK),
@@ -59,6 +60,11 @@ class Canvas(widgets.GridBox):
             yield list(self.figure.subplots(*self._grid[:2], squeeze=False, gridspec_kw=self._grid[2]).flat)
             FigureCanvasAgg(self.figure).print_png(picture := io.BytesIO(), pil_kwargs={"compress_level": 1})
         self.image.value, self.image.layout.visibility = picture.getvalue(), "visible"
+
+    def still(self) -> str:
+        """The picture as HTML, or nothing if none has been drawn."""
+        picture = b64encode(self.image.value).decode()
+        return picture and f'<img alt="Plots" width="700" style="max-width:100%" src="data:image/png;base64,{picture}">'
 
     def point_at(self, x: float) -> None:
         """Put the cursor at `x`, in the data of the first axes, down the whole picture."""

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['rows_that_fit', 'distinct_drafts']
 
-# %% ../../nbs/decoding/batches.ipynb #45e6e4ea
+# %% ../../nbs/decoding/batches.ipynb #a9a78dcf
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..constraint.automaton import Constraint
 from .particles import Draft, Sampling, Search
@@ -17,8 +16,9 @@ from .replay import AnyStepper
 from .stepper import memory_to_use
 from .taste import Taste
 from ..errors import FormError
+from ..progress import progress_bar
 
-# %% ../../nbs/decoding/batches.ipynb #25d172bc
+# %% ../../nbs/decoding/batches.ipynb #8baee5be
 _PATIENCE = 64  # repeats in a row before giving up
 
 
@@ -47,8 +47,7 @@ def distinct_drafts(
     )
     seen: set[bytes] = set()
     tried = repeats = 0
-    hidden = None if progress is None else not progress
-    with tqdm(total=n * syllables, unit=" syllables", disable=hidden, delay=0 if progress else 3, leave=False) as bar:
+    with progress_bar(total=n * syllables, unit=" syllables", show=progress) as bar:
 
         def stepped(search: Search) -> None:
             written = len(seen) * syllables + int(search.progress().sum() / sampling.particles)

@@ -22,7 +22,7 @@ from .taste import Taste, Tokens
 from .trace import Generation, Trace
 from ..errors import NaNLogitsError, OffFormError, number_from, whole
 
-# %% ../../nbs/decoding/particles.ipynb #5190476a
+# %% ../../nbs/decoding/particles.ipynb #5c3ee309
 Floats = NDArray[np.float64]
 _MISTAKEN = 5.0  # nats: nearly all of such a token's probability is for the word that it cannot be
 
@@ -52,6 +52,7 @@ class Draft(NamedTuple):
     tokens: list[int]
     score: float
     trace: Trace | None
+    text: str
 
 
 def _softmax(logs: Floats) -> Floats:
@@ -64,7 +65,7 @@ def _pick(shares: Floats, draws: Floats) -> Tokens:
     totals = shares.cumsum(-1)
     return (totals[..., None, :] <= draws[..., None] * totals[..., None, -1:]).sum(-1)
 
-# %% ../../nbs/decoding/particles.ipynb #c2f32ce8
+# %% ../../nbs/decoding/particles.ipynb #44c13522
 class Search:
     """One batch of populations, one for each of `randoms`."""
 
@@ -84,6 +85,7 @@ class Search:
             sampling,
             randoms,
         )
+        self.form, self.finished = constraint.form, False
         self.shape = (len(randoms), sampling.particles)
         size = len(randoms) * sampling.particles
         self.states: list[State] = [constraint.start] * size
@@ -114,6 +116,8 @@ class Search:
             raise OffFormError(
                 f"The model's context window ran out after {most_steps} tokens. Shorten the prompt or the form."
             )
+        self.finished = True
+        on_step(self)
         return drafts
 
     def _candidates(self, live: Tokens, logits: Tensor) -> tuple[Tokens, Floats]:
@@ -196,8 +200,10 @@ class Search:
         scores = (self.scores / self.progress().clip(1))[first : first + size]
         winner = particle = max(range(size), key=lambda each: (self.states[first + each].done, scores[each]))
         tokens = [token for token in self.tokens[first + winner].tolist() if token >= 0]
+        written = [token for token in tokens if token not in self.constraint.end_tokens]
+        text = self.constraint.index.speller.text(written).decode(errors="replace").strip().replace("\n ", "\n")
         if not self.recorder:
-            return Draft(tokens, float(scores[winner]), None)
+            return Draft(tokens, float(scores[winner]), None, text)
         generations, rows = [], []
         for shares, ess, parents, seats in reversed(self._history):
             generations.append(
@@ -206,7 +212,9 @@ class Search:
             particle = int(parents[population, particle])
             rows.append(int(seats[first + particle]))
         steps = self.recorder.steps(self.constraint, list(zip(range(len(tokens)), rows[::-1], tokens)))
-        return Draft(tokens, float(scores[winner]), Trace(steps, generations[::-1][: len(steps)] if size > 1 else []))
+        return Draft(
+            tokens, float(scores[winner]), Trace(steps, generations[::-1][: len(steps)] if size > 1 else []), text
+        )
 
 
 def _seated(sources: Tokens) -> Tokens:

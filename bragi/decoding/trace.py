@@ -18,7 +18,7 @@ from ..storage import opening, stamped, write_text
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/decoding/trace.ipynb #f9ae15f3
+# %% ../../nbs/decoding/trace.ipynb #c675fbd1
 @dataclass(frozen=True)
 class Candidate:
     """A token and its probability. `reason` says why it was banned, and is empty if it was not."""
@@ -42,6 +42,7 @@ class Step:
     overrode: bool  # other bans left no allowed token, and the form won
     wanted: list[Candidate]  # the model's top tokens
     offered: list[Candidate]  # the top allowed tokens, with the mask's share given back to them
+    scores: dict[str, float] = field(default_factory=dict)  # each scorer's nats for the chosen token
 
 
 @dataclass(frozen=True)

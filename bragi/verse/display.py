@@ -20,7 +20,7 @@ def escape(text: str) -> str:
     """`text` as HTML that shows exactly that text."""
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
 
-# %% ../../nbs/verse/display.ipynb #f47fd4db
+# %% ../../nbs/verse/display.ipynb #2075b650
 def _pieces(text: str, beats: str) -> list[tuple[str, str]]:
     vowels = list(re.finditer("[aeiouyà-ü]+", text, re.I))
     if len(vowels) > len(beats):
@@ -30,9 +30,24 @@ def _pieces(text: str, beats: str) -> list[tuple[str, str]]:
     cuts = [0, *((a.end() + b.start()) // 2 for a, b in zip(vowels, vowels[1:])), len(text)]
     return [(text[start:end], beat) for start, end, beat in zip(cuts, cuts[1:], beats)]
 
+# %% ../../nbs/verse/display.ipynb #b495d057
+_MARKS = (
+    "<style>[data-marks]{position:relative;font-weight:inherit!important}"
+    "[data-marks]::before{content:attr(data-marks);position:absolute;inset:auto 0 95%;"
+    "font:.55em/1 Georgia,serif;text-align:center;white-space:nowrap}</style>"
+)
+
+
+def _marked(piece: str, beats: str) -> str:
+    marks = " ".join(beats).replace("1", "/").replace("0", "×")
+    bold = ' style="font-weight:bold"' if beats == "1" else ""
+    return f'<span data-marks="{marks}"{bold}>{escape(piece)}</span>'
+
 
 def _tint(label: str) -> str:
-    return "" if label == "-" else f"background:{COLOURS[(ord(label[0]) - 65) % len(COLOURS)]}55;border-radius:3px;"
+    return (
+        "" if label == "-" else f"background-color:{COLOURS[(ord(label[0]) - 65) % len(COLOURS)]}55;border-radius:3px;"
+    )
 
 
 def line_html(text: str, words: Sequence[Word], beats: Sequence[str], label: str) -> str:
@@ -41,23 +56,25 @@ def line_html(text: str, words: Sequence[Word], beats: Sequence[str], label: str
     for word, word_beats in zip(words, beats):
         style = _tint(label) if word is words[-1] else ""
         style += "border-bottom:2px dotted;" if word.reading.source == "guess" else ""
-        marked = "".join(
-            f"<ruby>{escape(piece)}<rt>{marks.replace('1', '/').replace('0', '×')}</rt></ruby>"
-            for piece, marks in _pieces(word.text, word_beats)
-        )
+        marked = "".join(_marked(*piece) for piece in _pieces(word.text, word_beats))
         parts += [escape(text[done : word.start]), f'<span style="{style}">{marked}</span>' if style else marked]
         done = word.start + len(word.text)
     return "".join(parts) + escape(text[done:])
 
-
+# %% ../../nbs/verse/display.ipynb #00ac6753
 def poem_html(rows: Sequence[tuple[int, str, int, str]], note: str) -> str:
     """A poem, from each line's stanza, HTML, count and rhyme label."""
     cells = []
     for place, (stanza, line, count, label) in enumerate(rows):
-        gap = "margin-top:1em;" if place and stanza != rows[place - 1][0] else ""
+        if place and stanza != rows[place - 1][0]:
+            cells.append("<div><br></div><span inert></span><span inert></span>")  # a blank line, in a copy too
         cells.append(
-            f'<span style="{gap}font:1.15em/2 Georgia,serif">{line}</span><span style="opacity:.7">{count}</span>'
-            f'<span style="{_tint(label)}padding:0 .4em">{label}</span>'
+            f'<div style="font-family:Georgia,serif;font-size:1.15em;line-height:2">{line}</div>'
+            f'<span inert style="opacity:0.7">{count}</span>'
+            f'<span inert style="{_tint(label)}padding:0 0.4em">{label}</span>'
         )
-    grid = "display:inline-grid;grid-template-columns:auto auto auto;column-gap:1.2em;align-items:baseline"
-    return f'<div><div style="{grid}">{"".join(cells)}</div><div style="opacity:.7">{escape(note)}</div></div>'
+    grid = (
+        "display:grid;grid-template-columns:auto auto auto;justify-content:start;column-gap:1.2em;align-items:baseline"
+    )
+    caption = f'<div style="opacity:0.7;user-select:none">{escape(note)}</div>'
+    return f'<div><div style="{grid}">{"".join(cells)}</div>{caption}{_MARKS}</div>'
