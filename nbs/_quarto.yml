@@ -4,7 +4,9 @@ project:
 format:
   html:
     theme: default
-    header-includes: <style>.cell-output-display { margin-bottom:1em }</style>
+    css: site/style.css
+    include-after-body: site/search.html
+    html-math-method: mathml  # the browser sets it, with no script
     toc: true
     code-overflow: wrap
 
@@ -30,13 +32,17 @@ website:
       - reference.ipynb
       - figures.ipynb
       - limits.ipynb
-      - section: Top-level modules
-        contents: [metric_generator.ipynb, logit_warpers.ipynb, verse_parsers.ipynb, transformer.ipynb, poem.ipynb,
-          plots.ipynb, prompts.ipynb, loading.ipynb, settings.ipynb, storage.ipynb, errors.ipynb, memory.ipynb, cli.ipynb]
-      - {section: Verse, contents: verse/*.ipynb}
-      - {section: Constraint, contents: constraint/*.ipynb}
-      - {section: Decoding, contents: decoding/*.ipynb}
-      - {section: Model, contents: model/*.ipynb}
-      - {section: Training, contents: training/*.ipynb}
-      - {section: Dashboards, contents: dashboards/*.ipynb}
-      - {section: Evaluation, contents: evaluation/**/*.ipynb}
+      - section: Internals
+        contents:
+          - section: Top-level modules
+            contents: [metric_generator.ipynb, logit_warpers.ipynb, verse_parsers.ipynb, transformer.ipynb, poem.ipynb,
+              plots.ipynb, prompts.ipynb, chat.ipynb, loading.ipynb, settings.ipynb, storage.ipynb, errors.ipynb,
+              memory.ipynb, progress.ipynb, cli.ipynb]
+          - {section: Verse, contents: verse/*.ipynb}
+          - {section: Constraint, contents: constraint/*.ipynb}
+          - {section: Engines, contents: engines/*.ipynb}
+          - {section: Decoding, contents: decoding/*.ipynb}
+          - {section: Model, contents: model/*.ipynb}
+          - {section: Training, contents: training/*.ipynb}
+          - {section: Dashboards, contents: dashboards/*.ipynb}
+          - {section: Evaluation, contents: evaluation/**/*.ipynb}

@@ -61,7 +61,7 @@ def line_html(text: str, words: Sequence[Word], beats: Sequence[str], label: str
         done = word.start + len(word.text)
     return "".join(parts) + escape(text[done:])
 
-# %% ../../nbs/verse/display.ipynb #00ac6753
+# %% ../../nbs/verse/display.ipynb #cb29b0b4
 def poem_html(rows: Sequence[tuple[int, str, int, str]], note: str) -> str:
     """A poem, from each line's stanza, HTML, count and rhyme label."""
     cells = []
@@ -77,4 +77,4 @@ def poem_html(rows: Sequence[tuple[int, str, int, str]], note: str) -> str:
         "display:grid;grid-template-columns:auto auto auto;justify-content:start;column-gap:1.2em;align-items:baseline"
     )
     caption = f'<div style="opacity:0.7;user-select:none">{escape(note)}</div>'
-    return f'<div><div style="{grid}">{"".join(cells)}</div>{caption}{_MARKS}</div>'
+    return f'<div style="padding-top:0.4em"><div style="{grid}">{"".join(cells)}</div>{caption}{_MARKS}</div>'
