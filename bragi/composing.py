@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +32,7 @@ from .decoding.scorers import Scorer, TokenScorer, WordScorer, named_scorers
 from .decoding.taste import OWN_NAMES, PREFERENCES, Taste, own_scorers
 from .decoding.watching import Status, watching
 from .engines.choice import free_rows, open_engine
-from .errors import BragiError, FormError, OffFormError, strings, whole
+from .errors import BragiError, FormError, OffFormError, whole
 from .loading import context_window
 from .poem import Poem
 from .prompts import topic_prompt, trained_prompt

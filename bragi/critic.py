@@ -6,7 +6,7 @@
 __all__ = ['ENCODER', 'LAYERS', 'LinePair', 'without_mark', 'Encoded', 'encode', 'pooled', 'load_encoder', 'Critic',
            'default_critic']
 
-# %% ../nbs/critic.ipynb #1be7c766
+# %% ../nbs/critic.ipynb #4ca4ecef
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -21,6 +21,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenize
 
 from .errors import BragiError
 from .loading import hub_options
+from .progress import own_bars
 
 # %% ../nbs/critic.ipynb #19cd8d1d
 ENCODER, LAYERS = "FacebookAI/roberta-base", 8  # the later layers judged no better, and cost half as much again
@@ -59,13 +60,14 @@ def pooled(hidden: Tensor, own: Tensor) -> Tensor:
     last = hidden[torch.arange(len(own)), own.cumsum(1).argmax(1)]
     return torch.cat([mean, last], 1)
 
-# %% ../nbs/critic.ipynb #b309a9ad
+# %% ../nbs/critic.ipynb #afbda762
 def load_encoder() -> tuple[nn.Module, PreTrainedTokenizerBase]:
     """The first `LAYERS` of the encoder, as published, and its tokenizer."""
     options = hub_options(ENCODER, {"local_files_only": False})
     try:
-        encoder = AutoModelForMaskedLM.from_pretrained(ENCODER, use_safetensors=True, **options).base_model
-        tokenizer = AutoTokenizer.from_pretrained(ENCODER, local_files_only=options["local_files_only"])
+        with own_bars():
+            encoder = AutoModelForMaskedLM.from_pretrained(ENCODER, use_safetensors=True, **options).base_model
+            tokenizer = AutoTokenizer.from_pretrained(ENCODER, local_files_only=options["local_files_only"])
     except OSError as error:
         raise BragiError(f"The critic needs {ENCODER}, which could not be downloaded. Check the network.") from error
     del encoder.encoder.layer[LAYERS:]

@@ -4,7 +4,9 @@ project:
 format:
   html:
     theme: default
-    header-includes: <style>.cell-output-display { margin-bottom:1em }</style>
+    css: site/style.css
+    include-after-body: site/search.html
+    html-math-method: mathml  # the browser sets it, with no script
     toc: true
     code-overflow: wrap
 
@@ -26,18 +28,24 @@ website:
           - guides/dashboards.ipynb
           - guides/training.ipynb
           - guides/experiments.ipynb
+          - guides/scorers.ipynb
           - guides/how_it_works.ipynb
+          - guides/distribution.ipynb
       - reference.ipynb
       - figures.ipynb
       - limits.ipynb
-      - section: Top-level modules
-        contents: [metric_generator.ipynb, logit_warpers.ipynb, verse_parsers.ipynb, transformer.ipynb, poem.ipynb,
-          plots.ipynb, prompts.ipynb, loading.ipynb, settings.ipynb, storage.ipynb, errors.ipynb, memory.ipynb, cli.ipynb]
-      - {section: Verse, contents: verse/*.ipynb}
-      - {section: Constraint, contents: constraint/*.ipynb}
-      - {section: Decoding, contents: decoding/*.ipynb}
-      - {section: Engines, contents: engines/*.ipynb}
-      - {section: Model, contents: model/*.ipynb}
-      - {section: Training, contents: training/*.ipynb}
-      - {section: Dashboards, contents: dashboards/*.ipynb}
-      - {section: Evaluation, contents: evaluation/**/*.ipynb}
+      - section: Internals
+        contents:
+          - section: Top-level modules
+            contents: [metric_generator.ipynb, logit_warpers.ipynb, verse_parsers.ipynb, transformer.ipynb, poem.ipynb,
+              composing.ipynb, continuing.ipynb, author.ipynb, critic.ipynb, examples.ipynb,
+              plots.ipynb, prompts.ipynb, chat.ipynb, loading.ipynb, settings.ipynb, storage.ipynb, errors.ipynb,
+              memory.ipynb, progress.ipynb, cli.ipynb]
+          - {section: Verse, contents: verse/*.ipynb}
+          - {section: Constraint, contents: constraint/*.ipynb}
+          - {section: Engines, contents: engines/*.ipynb}
+          - {section: Decoding, contents: decoding/*.ipynb}
+          - {section: Model, contents: model/*.ipynb}
+          - {section: Training, contents: training/*.ipynb}
+          - {section: Dashboards, contents: dashboards/*.ipynb}
+          - {section: Evaluation, contents: evaluation/**/*.ipynb}

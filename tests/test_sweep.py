@@ -313,6 +313,8 @@ def test_scorers_word_tests_and_acrostics_work_in_a_sweep(merging, tmp_path):
 
 def test_the_mask_decoder_has_no_scorers(merging, monkeypatch):
     poems, compose = [], merging.compose
-    monkeypatch.setattr(merging, "compose", lambda *job, **more: poems.extend(compose(*job, **more, trace=True)) or poems)
+    monkeypatch.setattr(
+        merging, "compose", lambda *job, **more: poems.extend(compose(*job, **more, trace=True)) or poems
+    )
     DECODERS["mask"](merging, "rain", Form.named("limerick"), 0)
     assert not poems[0].trace.generations and not any(step.scores for step in poems[0].trace.steps)
