@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'SHOTS', 'Order', 'order', 'settings_of', 'prompt_for', 'Desk', 'desk', 'compose', 'Population', 'sample']
 
-# %% ../nbs/composing.ipynb #381b564d
+# %% ../nbs/composing.ipynb #ba0e50a4
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,9 +26,10 @@ from .decoding.lineage import Particle, Written, written
 from .decoding.particles import Job, Search, best
 from .decoding.recorder import Recorder
 from .decoding.resampling import Floats
-from .decoding.revision import LineJudge, Patience, remembering, revised
+from .decoding.revision import Patience, revised
 from .decoding.sampling import Sampling
 from .decoding.scorers import Scorer, TokenScorer, WordScorer, named_scorers
+from .decoding.sense import LineJudge, Sense, remembering
 from .decoding.taste import OWN_NAMES, PREFERENCES, Taste, own_scorers
 from .decoding.watching import Status, watching
 from .engines.choice import free_rows, open_engine
@@ -134,7 +135,7 @@ def prompt_for(author: Author, topic: str | None, form: Form, demands: Demands, 
     shots = SHOTS["rhymed" if form.rhyme else "unrhymed"] * (context_window(author.model) >= _WINDOW_FOR_EXAMPLES)
     return topic_prompt(author.tokenizer, topic, form, demands, literary_device, shots)
 
-# %% ../nbs/composing.ipynb #94f941e0
+# %% ../nbs/composing.ipynb #b9244f4e
 @dataclass(frozen=True)
 class Desk:
     """All that the searches of one call share."""
@@ -145,10 +146,10 @@ class Desk:
     examples: Sequence[int]  # the prompt's tokens, if it is bragi's and must not be copied
     job: Job
 
-    def scorers(self, populations: int, judge: LineJudge | None = None) -> dict[str, TokenScorer]:
+    def scorers(self, populations: int) -> dict[str, TokenScorer]:
         """bragi's scorers and the user's, fresh for a batch."""
         wanted = [*re.findall(r"[^\W\d_]+", self.order.topic or ""), *self.order.demands.require]
-        own = own_scorers(self.order.taste, self.job.constraint, populations, wanted, self.examples, judge)
+        own = own_scorers(self.order.taste, self.job.constraint, populations, wanted, self.examples)
         return own | {name: WordScorer(name, scorer) for name, scorer in self.order.scorers.items()}
 
     def poem(self, draft: Written) -> Poem:
@@ -177,13 +178,13 @@ def desk(author: Author, order: Order) -> Iterator[Desk]:
         job = Job(engine, constraint, order.sampling, room, Recorder() if order.trace else None)
         yield Desk(author, order, prompt, tokens if order.prompt is None else (), job)
 
-# %% ../nbs/composing.ipynb #c618a877
+# %% ../nbs/composing.ipynb #f7add382
 def _write(
     desk: Desk, judge: LineJudge | None, on_step: Callable[[Search], object], randoms: Sequence[np.random.Generator]
 ) -> list[Written]:
-    job, patience, scorers = desk.job, desk.order.patience, desk.scorers(len(randoms), judge)
+    job, patience, scorers = desk.job, desk.order.patience, desk.scorers(len(randoms))
     if judge and patience:
-        found = [revised(job, scorers, random, judge, patience, on_step) for random in randoms]
+        found = [revised(job, scorers, random, Sense(judge), patience, on_step) for random in randoms]
     else:
         found = [best(finished) if finished else None for finished in Search(job, scorers, randoms).run(on_step)]
     return [written(_not_vetoed(particle, desk.order), job.constraint, job.recorder) for particle in found]
@@ -192,8 +193,8 @@ def _write(
 def _not_vetoed(particle: Particle | None, order: Order) -> Particle:
     if particle is None:
         raise OffFormError(
-            f"Every draft was vetoed by a scorer ({', '.join(map(repr, order.scorers))}). Use more particles or a finite"
-            " fine; or, for a rule about words alone, words=."
+            f"Every draft was vetoed by a scorer ({', '.join(map(repr, order.scorers))}). Use more particles or a"
+            " finite fine; or, for a rule about words alone, words=."
         )
     return particle
 

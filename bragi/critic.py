@@ -73,9 +73,9 @@ def load_encoder() -> tuple[nn.Module, PreTrainedTokenizerBase]:
     del encoder.encoder.layer[LAYERS:]
     return encoder.eval(), tokenizer
 
-# %% ../nbs/critic.ipynb #9375e20c
+# %% ../nbs/critic.ipynb #4365242c
 _BATCH = 32
-_FLOOR = 1e-3  # the critic is wrong more often than this, so it is never surer
+_CALIBRATION = 0.65, -0.19  # training leaves it too sure; this slope and offset fit 1,452 lines that it never saw
 
 
 class Critic:
@@ -94,14 +94,14 @@ class Critic:
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[LinePair]) -> NDArray[np.float64]:
         """For each line, given with the one before it, the chance that it is sound."""
-        chances, order = np.zeros(len(pairs)), np.argsort([len(before + line) for before, line in pairs], stable=True)
+        odds, order = np.zeros(len(pairs)), np.argsort([len(before + line) for before, line in pairs], stable=True)
         for start in range(0, len(pairs), _BATCH):
             places = order[start : start + _BATCH]
             encoded = encode(self._tokenizer, [pairs[place] for place in places])
             ids, attention, own = (tensor.to(self._weight.device) for tensor in encoded)
             features = pooled(self._encoder(ids, attention).last_hidden_state, own)
-            chances[places] = nn.functional.linear(features, self._weight, self._bias)[:, 0].sigmoid().cpu().numpy()
-        return chances.clip(_FLOOR, 1 - _FLOOR)
+            odds[places] = nn.functional.linear(features, self._weight, self._bias)[:, 0].cpu().numpy()
+        return 1 / (1 + np.exp(-np.polyval(_CALIBRATION, odds)))
 
     def lines(self, text: str) -> list[float]:
         """The chance that each line of `text` is sound."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RowKey', 'OVERRIDE_SCORE', 'as_forms', 'end_tokens', 'SyllableRestrictionWarper']
 
-# %% ../nbs/logit_warpers.ipynb #481ceffa
+# %% ../nbs/logit_warpers.ipynb #1e363721
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from transformers import LogitsProcessor
 from .constraint.automaton import Constraint, State
 from .constraint.demands import Demands
 from .decoding.ceilings import ceilings, sent_to
-from .decoding.proposal import propose
+from .decoding.proposal import Past, propose
 from .decoding.recorder import Recorder
 from .decoding.taste import word_preferences
 from .decoding.trace import Trace
@@ -87,19 +87,18 @@ def _rescued(scores: Tensor, ceiling: Tensor) -> tuple[Tensor, Tensor]:
     overrode = masked.amax(-1) <= _BANNED
     return masked.masked_fill((ceiling > 0) & overrode[:, None], OVERRIDE_SCORE), overrode
 
-# %% ../nbs/logit_warpers.ipynb #284014e9
+# %% ../nbs/logit_warpers.ipynb #96c58a7d
 _CONSIDERED = 64
 
 
 def _fines(constraint: Constraint, states: Sequence[State], scores: Tensor) -> Tensor:
-    nowhere = np.zeros((len(states), 0), np.int64)
-    proposal = propose(constraint, states, np.zeros(len(states), np.int64), nowhere, scores.float(), _CONSIDERED)
+    proposal = propose(constraint, states, Past.of([], [0] * len(states)), scores.float(), _CONSIDERED)
     nats = np.sum([scorer(proposal) for scorer in word_preferences(constraint).values()], axis=0)
     top = sent_to(scores.device, np.where(proposal.logs > -np.inf, nats, 0).astype(np.float32)).to(scores.dtype)
     rest = top.amin(1, keepdim=True).clamp(max=0).expand_as(scores)
     return rest.scatter(1, sent_to(scores.device, proposal.tokens), top)
 
-# %% ../nbs/logit_warpers.ipynb #de0f94b9
+# %% ../nbs/logit_warpers.ipynb #91b60673
 class SyllableRestrictionWarper(LogitsProcessor):
     """Masks the scores so that what follows `prompt_length` tokens is a poem in `form`.
 
@@ -165,8 +164,8 @@ class SyllableRestrictionWarper(LogitsProcessor):
         if overridden and not (self._warned or self.saw_nan):
             self._warned = True
             warnings.warn(
-                f"In line {overridden[0].line + 1}, a ban or a logits processor left no token that fits the form, so the"
-                " form overrode it. To keep words out for certain, use forbid or words.",
+                f"In line {overridden[0].line + 1}, a ban or a logits processor left no token that fits the form, so"
+                " the form overrode it. To keep words out for certain, use forbid or words.",
                 stacklevel=2,
             )
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'Search', 'best']
 
-# %% ../../nbs/decoding/particles.ipynb #431d5498
+# %% ../../nbs/decoding/particles.ipynb #1d1ffd55
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..constraint.automaton import Constraint, State
 from .lineage import Birth, Particle
-from .proposal import Proposal, propose
+from .proposal import Past, Proposal, propose
 from .reader import Reader
 from .recorder import Recorder
 from .resampling import Floats, Numbers, Pace, log_boosts, log_totals, survivors
@@ -69,7 +69,7 @@ class Job:
     room: int
     recorder: Recorder | None = None
 
-# %% ../../nbs/decoding/particles.ipynb #20f3dbbd
+# %% ../../nbs/decoding/particles.ipynb #208bc1b0
 class Search:
     """Populations that grow from `root` until they reach the line `until`, one for each of `randoms`."""
 
@@ -86,18 +86,17 @@ class Search:
         self._root, self._until = root or Particle(job.constraint.start), until or len(lines)
         self.live = [self._root] * len(randoms)
         self.finished: list[list[Particle]] = [[] for _ in randoms]  # of each population
-        self._groups: Numbers = np.arange(len(randoms))  # the population of each live particle
-        self._history: Numbers = np.array([self._root.tokens] * len(randoms), np.int64)
+        self._past = Past.of(self._root.tokens, range(len(randoms)))  # of the live particles
         self._banked = np.full(len(randoms), -np.inf)  # the weight of each population's finished particles
         self._pace = Pace(len(randoms), sum(line.count + 1 for line in lines) + 2)
 
     def run(self, on_step: Callable[["Search"], object] = lambda search: None) -> list[list[Particle]]:
         """Each population's finished particles. A population has none if scorers vetoed all its drafts."""
-        job, room = self.job, self.job.room - self._history.shape[1]
+        job, room = self.job, self.job.room - self._past.tokens.shape[1]
         reader = Reader(job.engine, job.constraint, self._root, len(self.live) * job.sampling.particles, room)
         while self.live:
             logits = reader.logits(len(self.live))
-            proposal = propose(job.constraint, self._states, self._groups, self._history, logits, job.sampling.top_k)
+            proposal = propose(job.constraint, self._states, self._past, logits, job.sampling.top_k)
             nats = {name: scorer(proposal) for name, scorer in self._scorers.items()}
             scores = sum(nats.values(), proposal.logs)
             factors = log_factors(scores, job.sampling)
@@ -105,7 +104,7 @@ class Search:
             children = self._children(proposal, scores, draw)
             if job.recorder:
                 self._note_births(job.recorder, proposal, nats, factors, draw, children)
-            parents = self._move_on(draw, children)
+            parents = self._move_on(proposal, draw, children)
             if self.live:
                 reader.follow(parents, self.live)
             on_step(self)
@@ -126,11 +125,11 @@ class Search:
         merits, banked = weights, self._banked
         if draws > 1:
             here, there = _places(proposal)
-            self._pace.record(self._groups, here, self._weights, there, factors)
+            self._pace.record(self._past.groups, here, self._weights, there, factors)
             credits = self._pace.credits()
-            merits, banked = weights + credits[self._groups[:, None], there], banked + credits[:, -1]
+            merits, banked = weights + credits[self._past.groups[:, None], there], banked + credits[:, -1]
         rows, columns = np.nonzero(weights > -np.inf)
-        groups, merits = self._groups[rows], merits[rows, columns]
+        groups, merits = self._past.groups[rows], merits[rows, columns]
         # Finished particles keep their share of the draws, unused, so that stragglers cannot take over the batch.
         totals = np.logaddexp(log_totals(merits, groups, populations), banked)
         shares = np.exp(merits - totals[groups])
@@ -157,32 +156,32 @@ class Search:
         children: Sequence[Particle],
     ) -> None:
         record = recorder.record(proposal.beliefs, proposal.ceiling)
-        generations = _generations(self.live, self._groups, self._weights[:, None] + factors, draw)
+        generations = _generations(self.live, self._past.groups, self._weights[:, None] + factors, draw)
         for child, row, column, generation in zip(children, draw.rows.tolist(), draw.columns, generations):
             scores = {name: float(each[row, column]) for name, each in nats.items() if each[row, column]}
             child.birth = Birth(record, row, scores, generation)
 
-    def _move_on(self, draw: _Draw, children: Sequence[Particle]) -> Numbers:
+    def _move_on(self, proposal: Proposal, draw: _Draw, children: Sequence[Particle]) -> Numbers:
         """Set the finished `children` aside, make the rest the live particles, and return the rows of their parents."""
-        groups, going = self._groups[draw.rows], np.ones(len(children), bool)
+        groups, going = self._past.groups[draw.rows], np.ones(len(children), bool)
         for place, (child, group) in enumerate(zip(children, groups)):
             if child.state.done or child.state.line >= self._until:
                 self.finished[group].append(child)
                 self._banked[group], going[place] = np.logaddexp(self._banked[group], child.weight), False
-        if going.any() and self._history.shape[1] + 1 >= self.job.room:
+        if going.any() and self._past.tokens.shape[1] + 1 >= self.job.room:
             if not all(self.finished[group] for group in groups):
                 raise OffFormError(
                     f"The model's context window ran out after {self.job.room} tokens. Shorten the prompt or the form."
                 )
             going[:] = False
-        self.live, self._groups = [child for child, on in zip(children, going) if on], groups[going]
-        tokens = np.array([child.token for child in self.live], np.int64)
-        self._history = np.column_stack([self._history[draw.rows[going]], tokens])
-        return draw.rows[going]
+        rows, columns = draw.rows[going], draw.columns[going]
+        self.live = [child for child, on in zip(children, going) if on]
+        self._past = self._past.then(rows, proposal.tokens[rows, columns], proposal.logs[rows, columns])
+        return rows
 
     def leader(self) -> Particle:
         """The draft to show of the first population: its best finished one, or else its heaviest."""
-        own = [particle for particle, group in zip(self.live, self._groups) if group == 0]
+        own = [particle for particle, group in zip(self.live, self._past.groups) if group == 0]
         if self.finished[0]:
             return best(self.finished[0])
         return max(own, key=lambda particle: particle.weight, default=self._root)

@@ -42,7 +42,7 @@ PARTNERS = {
     "enough": 8,  # the rank, among sounds, of the support that draws no fine; higher would always pick "night"
 }
 
-# %% ../../nbs/decoding/partners.ipynb #af107e14
+# %% ../../nbs/decoding/partners.ipynb #f0a3163a
 class Partners:
     """A scorer against opening a rhyme that will be hard to close. It learns from each proposal that it sees."""
 
@@ -56,9 +56,11 @@ class Partners:
     def _listen(self, proposal: Proposal) -> None:
         device, width = proposal.beliefs.device, proposal.beliefs.shape[1]
         beliefs = proposal.beliefs.index_select(1, sent_to(device, self._tokens.clip(max=width - 1))).exp()
-        share = 1 / np.bincount(proposal.groups)[proposal.groups].astype(np.float32)  # each step counts the same
+        share = 1 / np.bincount(proposal.past.groups)[proposal.past.groups].astype(
+            np.float32
+        )  # each step counts the same
         self._believed = self._believed.to(device)
-        self._believed.index_add_(0, sent_to(device, proposal.groups), beliefs * sent_to(device, share)[:, None])
+        self._believed.index_add_(0, sent_to(device, proposal.past.groups), beliefs * sent_to(device, share)[:, None])
 
     def fines(self, population: int, words: Numbers) -> Floats:
         """What it costs `population` to open a rhyme on each of `words`."""
@@ -75,7 +77,7 @@ class Partners:
         offer, values = proposal.offer, np.zeros(proposal.offer.words.shape)
         opening = np.isin(proposal.lines, list(self._openers))[:, None]
         opens = opening & (offer.stops == proposal.counts) & (offer.words != NO_WORD)
-        for population in np.unique(proposal.groups[opens.any(1)]):
-            own = opens & (proposal.groups == population)[:, None]
+        for population in np.unique(proposal.past.groups[opens.any(1)]):
+            own = opens & (proposal.past.groups == population)[:, None]
             values[own] = -self.fines(population, offer.words[own])
         return offer.gains(values)

@@ -37,7 +37,7 @@ def log_boosts(shares: Floats, draws: int) -> Floats:
     """What to add to the log-weights of survivors with these `shares`: minus the log of their chance to survive."""
     return -np.log(np.minimum(shares * draws, 1))
 
-# %% ../../nbs/decoding/resampling.ipynb #874c8459
+# %% ../../nbs/decoding/resampling.ipynb #8000d7ff
 class Pace:
     """What it has cost each of `populations` to pass each of `places`."""
 
@@ -45,7 +45,7 @@ class Pace:
         self._tried, self._passed = np.full((2, populations, places), -np.inf)
 
     def record(self, groups: Numbers, here: Numbers, weights: Floats, there: Numbers, factors: Floats) -> None:
-        """Note drafts at `here` with log `weights`, whose (rows, k) children at `there` keep `factors` of them, in logs."""
+        """Note drafts at `here` whose (rows, k) children at `there` keep `factors` of their `weights`, all in logs."""
         kept, ahead = np.exp(factors.clip(max=50)), there - here[:, None]
         stayed = (kept * (ahead <= 0)).sum(1)
         for jumped in range(ahead.max()):

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['PREFERENCES', 'OWN_NAMES', 'Taste', 'word_preferences', 'own_scorers']
 
-# %% ../../nbs/decoding/taste.ipynb #da67aeae
+# %% ../../nbs/decoding/taste.ipynb #e244591d
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..constraint.automaton import Constraint
 from . import preferences, wording
 from .partners import Partners, opening_lines
-from .revision import LineJudge, sense
 from .scorers import TokenScorer
 from ..errors import BragiError, number_from, strings
 
@@ -65,23 +64,20 @@ def word_preferences(constraint: Constraint, names: Iterable[str] = PREFERENCES)
     ]
     return {scorer.__name__: scorer for scorer, matters in matter if matters and scorer.__name__ in names}
 
-# %% ../../nbs/decoding/taste.ipynb #3978752b
+# %% ../../nbs/decoding/taste.ipynb #35229601
 def own_scorers(
     taste: Taste,
     constraint: Constraint,
     populations: int,
     wanted: Sequence[str] = (),
     examples: Sequence[int] = (),
-    judge: LineJudge | None = None,
 ) -> dict[str, TokenScorer]:
-    """bragi's scorers for a batch of `populations`. `wanted` are the topic's words, and `examples` the prompt's tokens."""
+    """Scorers for a batch of `populations`. `wanted` are the topic's words, and `examples` the prompt's tokens."""
     speller, scorers = constraint.index.speller, word_preferences(constraint, taste.preferences)
     if "poem_end" in taste.preferences:
         scorers["poem_end"] = preferences.poem_end
     if "partners" in taste.preferences and opening_lines(constraint):
         scorers["partners"] = Partners(constraint, populations)
-    if "sense" in taste.preferences and judge:
-        scorers["sense"] = sense(judge)
     if taste.repetition:
         scorers["repetition"] = wording.repetition(speller, taste.repetition)
         scorers["copying"] = wording.copying(examples, taste.repetition)

@@ -18,7 +18,7 @@ from .resampling import Floats, Numbers
 from .scorers import TokenScorer
 from ..verse.stress import weight
 
-# %% ../../nbs/decoding/wording.ipynb #8319fd3f
+# %% ../../nbs/decoding/wording.ipynb #767bb197
 _NOTICED = (0.0, 0.1, 0.15, 0.5, 1.0)  # how much a repeat shows, by a word's weight: "the" not at all, a noun fully
 _CONTENT = 4  # the weight of a noun, verb or adjective
 _MEMORY = 160  # tokens, about a sonnet
@@ -47,17 +47,17 @@ def _stems(speller: Speller) -> _Stems:
 
 def _said_at(stems: _Stems, proposal: Proposal) -> Flags:
     """(rows, k, recent steps): where in its draft each token's stem was written."""
-    recent = stems.of_token.take(proposal.history[:, -_MEMORY:], mode="clip")
+    recent = stems.of_token.take(proposal.past.tokens[:, -_MEMORY:], mode="clip")
     return stems.of_token.take(proposal.tokens, mode="clip")[:, :, None] == recent[:, None, :]
 
-# %% ../../nbs/decoding/wording.ipynb #70394ddd
+# %% ../../nbs/decoding/wording.ipynb #e40102fe
 def repetition(speller: Speller, nats: float) -> TokenScorer:
     """Against a word, or a pair of words, that the draft has used."""
     stems = _stems(speller)
 
     def score(proposal: Proposal) -> Floats:
         said = _said_at(stems, proposal)
-        recent = stems.of_token.take(proposal.history[:, -_MEMORY:], mode="clip")
+        recent = stems.of_token.take(proposal.past.tokens[:, -_MEMORY:], mode="clip")
         after_same_word = (recent[:, :-1] == recent[:, -1:]) & (recent[:, -1:] != 0)
         is_word = stems.of_token.take(proposal.tokens, mode="clip") != 0
         pairs = (said[:, :, 1:] & after_same_word[:, None, :]).any(-1) & is_word
@@ -65,7 +65,7 @@ def repetition(speller: Speller, nats: float) -> TokenScorer:
 
     return score
 
-# %% ../../nbs/decoding/wording.ipynb #1e195181
+# %% ../../nbs/decoding/wording.ipynb #0685695b
 _COPIED_RUN = 3
 
 
@@ -77,7 +77,7 @@ def copying(prompt: Sequence[int], nats: float) -> TokenScorer:
 
     def score(proposal: Proposal) -> Floats:
         copied = np.zeros(proposal.tokens.shape, bool)
-        for row, last in enumerate(proposal.history[:, -_COPIED_RUN:].tolist()):
+        for row, last in enumerate(proposal.past.tokens[:, -_COPIED_RUN:].tolist()):
             if tokens := following.get(tuple(last)):
                 copied[row] = np.isin(proposal.tokens[row], tokens)
         return -nats * copied
