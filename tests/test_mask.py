@@ -246,7 +246,7 @@ def test_impossible_demands_are_refused(merging_tokenizer, demands, message):
 
 @pytest.mark.parametrize(
     ("kept", "left"),
-    [("I love the sea", [4, 3, 2, 1, 0]), ("Verse 1: “Don’t go,” my love (x2)", [4, 3, 2, 1, 0]), ("Zoë’s 21st", None)],
+    [("I love the sea", [4, 3, 2, 1, 0]), ("“Don’t go,” my love (x2)", [4, 3, 2, 1, 0]), ("Zoë’s 21st", None)],
 )
 def test_a_fixed_line_is_spent_word_by_word(gpt2_tokenizer, kept, left):
     left = left or [5, 3, 0]

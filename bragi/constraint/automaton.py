@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Progress', 'Moves', 'State', 'Constraint', 'masks']
 
-# %% ../../nbs/constraint/automaton.ipynb #cbf05991
+# %% ../../nbs/constraint/automaton.ipynb #47abbba7
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -28,14 +28,16 @@ from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
 from ..verse.phones import Reading
 from ..verse.scansion import read_lines
 from ..verse.text import clean
+from ..verse.words import Word
 
-# %% ../../nbs/constraint/automaton.ipynb #e8cd0358
+# %% ../../nbs/constraint/automaton.ipynb #b3be6d93
 class Progress(NamedTuple):
     """The finished lines (with their marks and breaks) and their last words, and the goal of the line in hand."""
 
     lines: tuple[str, ...]
     ends: tuple[Reading, ...]
     goal: Goal | None
+    last_words: tuple[Word, ...] = ()  # the words of `ends`
 
 
 class Moves(NamedTuple):
@@ -72,7 +74,7 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #5b9f22d4
+# %% ../../nbs/constraint/automaton.ipynb #9a75b3f1
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -114,17 +116,17 @@ class Constraint:
             costs[bisect_left(range(len(tokens) - 1), end, key=length_after)] += lexicon.cost(word.text, word.reading)
         return tuple(tokens), (*costs.cumsum()[:-1].tolist(), self.plan.lines[place].count)
 
-    def _open_line(self, lines: tuple[str, ...], ends: tuple[Reading, ...], missing: Owed) -> State:
-        line = self.plan.lines[place := len(lines)]
+    def _open_line(self, lines: tuple[str, ...], last_words: tuple[Word, ...], missing: Owed) -> State:
+        place, ends = len(lines), tuple(word.reading for word in last_words)
+        line = self.plan.lines[place]
         if line.written:
-            return State(Progress(lines, ends, self.plan.goal(place, ends)), missing)
-        again = (
-            ""
-            if line.repeats is None
-            else self.plan.lines[line.repeats].sung or re.sub(r"[^\w']+$", "", lines[line.repeats])
-        )
-        tokens, places = self._spell(again, place) if again else self._kept[place]
-        return State(Progress(lines, ends, None), missing, forced=tokens, places=places)
+            return State(Progress(lines, ends, self.plan.goal(place, last_words), last_words), missing)
+        if line.kept or line.repeats is None:
+            tokens, places = self._kept[place]
+        else:
+            again = self.plan.lines[line.repeats].sung or re.sub(r"[^\w']+$", "", lines[line.repeats])
+            tokens, places = self._spell(again, place)
+        return State(Progress(lines, ends, None, last_words), missing, forced=tokens, places=places)
 
     def gap_after(self, state: State) -> Gap:
         """What may stand after the state's last word."""
@@ -219,11 +221,11 @@ class Constraint:
         if not gap.options.get(written, "").endswith("\n"):
             return State(progress, state.missing, state.place, state.text, state.word, gap=written)
         if line.repeats is not None:
-            end = progress.ends[line.repeats]
+            end = progress.last_words[line.repeats]
         else:
-            end = line.end.reading if line.end else self.index.table.entries[state.word].reading
+            end = line.end or self.index.table.entries[state.word].word
         text = state.text.decode().lstrip(" ") + gap.options[written]
-        return self._open_line((*progress.lines, text), (*progress.ends, end), state.missing)
+        return self._open_line((*progress.lines, text), (*progress.last_words, end), state.missing)
 
     def spent(self, state: State) -> int:
         """The units of its line that a state has written, counting a word that could end here."""

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Owed', 'LineSpace', 'WordSet', 'Goal']
 
-# %% ../../nbs/constraint/lines.ipynb #1be29424
-from functools import lru_cache
+# %% ../../nbs/constraint/lines.ipynb #d6b31771
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -81,17 +81,18 @@ class LineSpace:
                 words[min(left)] = True
         return words
 
-# %% ../../nbs/constraint/lines.ipynb #ce5f93d4
+# %% ../../nbs/constraint/lines.ipynb #ddc731f4
 class WordSet(NamedTuple):
     words: Words
     packed: bytes
 
 
 class Goal:
-    """A line that must end on one of `last`."""
+    """A line whose last word must be in every set of `endings`, which are named. Those words are `last`."""
 
-    def __init__(self, space: LineSpace, last: Words) -> None:
-        self.space, self.last = space, last
+    def __init__(self, space: LineSpace, endings: dict[str, Words]) -> None:
+        last = reduce(np.logical_and, endings.values(), space.pool)
+        self.space, self.endings, self.last = space, endings, last
         self._can_close = (space.closes & space.kinds_of(last)).any(1).tolist()
         if self._can_close[0]:
             self._can_close[0] = (space.closes[0] & space.kinds_of(last & space.first)).any()

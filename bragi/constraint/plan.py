@@ -5,29 +5,23 @@
 # %% auto #0
 __all__ = ['MOST_REQUIRED_PER_LINE', 'PlannedLine', 'Plan']
 
-# %% ../../nbs/constraint/plan.ipynb #370b0eba
+# %% ../../nbs/constraint/plan.ipynb #d9af7cae
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from itertools import zip_longest
 
 from .demands import Demands, forbidden_keys, initials, on_sources, one_word, passes
+from .kept import check_together, read_kept, refrain_of
 from .lines import Goal, LineSpace, Owed
 from .rhymes import Rhymer
 from .table import Words, WordTable
 from ..errors import FormError
-from ..verse.check import rhyme_faults, stress_faults
+from ..verse.check import rhyme_faults
 from ..verse.form import Form
-from ..verse.phones import Reading
-from ..verse.scansion import Line, read_lines
-from ..verse.text import clean
 from ..verse.vocabulary import DANGLING
 from ..verse.words import Word
 
-# %% ../../nbs/constraint/plan.ipynb #39f8ae8a
-MOST_REQUIRED_PER_LINE = 4
-
-
+# %% ../../nbs/constraint/plan.ipynb #1de9baa4
 @dataclass
 class PlannedLine:
     """One line of verse. It is `kept`, or `repeats` an earlier one (counted from 0), or is to be written."""
@@ -47,6 +41,13 @@ class PlannedLine:
         return self.kept is None and self.repeats is None
 
 
+def _planned_lines(form: Form, demands: Demands) -> list[PlannedLine]:
+    return [
+        PlannedLine(line.count, line.stress, line.group, line.repeats - 1 if line.repeats else None, initial)
+        for line, initial in zip(form.lines, initials(demands.acrostic, form))
+    ]
+
+# %% ../../nbs/constraint/plan.ipynb #c31ac1d9
 class Plan:
     """How `form` and `demands` can be met with the words of `table`."""
 
@@ -62,29 +63,24 @@ class Plan:
         self._space = cache(lambda count, pattern, initial: LineSpace(table, self.pool, count, pattern, initial))
         self._last_words = cache(lambda space, owed: space.last_words(owed))
         self._goal = lru_cache(maxsize=512)(self._make_goal)
-        self._plain_goal = cache(lambda space, owed: Goal(space, self._last_words(space, owed) & self.enders))
-        repeats = {line - 1: earlier - 1 for line, earlier in form.refrains.items()}
-        parts = zip_longest(form.counts, form.stress or (), form.rhyme or (), initials(demands.acrostic, form))
-        self.lines = [
-            PlannedLine(count, pattern, None if label == "-" else label, repeats.get(place), initial)
-            for place, (count, pattern, label, initial) in enumerate(parts)
-        ]
+        self._plain_goal = cache(lambda space: Goal(space, {"dangling": self.enders}))
+        self.lines = _planned_lines(form, demands)
         self.groups: dict[str | None, list[int]] = {}
         for place, line in enumerate(self.lines):
             if line.group and line.repeats is None:
                 self.groups.setdefault(line.group, []).append(place)
-        present = self._fix(demands)
-        self._openers: dict[int, Words] = {}
+        self.openers: dict[int, Words] = {}  # the words that may open a rhyme, by line
+
+        present = _fix_kept(self) | _fix_ends(self)
         for place, line in enumerate(self.lines):
             if line.written:
-                self._prove(place, group_too=place == self._first_written(line.group))
-        self.required = Owed(
-            self._word(text, "require")
-            for text in demands.require
-            if one_word(text, "require", table.lexicon).key not in present
-        )
+                _prove_line(self, place)
+        for group in self.groups:
+            _prove_group(self, group)
+        wanted = [text for text in demands.require if one_word(text, "require", table.lexicon).key not in present]
+        self.required = Owed(_asked_word(self, text, "require") for text in wanted)
         for word in sorted(self.required, key=lambda word: -table.entries[word].reading.syllables):
-            self._find_room(word)
+            _find_room(self, word)
 
     @cached_property
     def rhymer(self) -> Rhymer:
@@ -94,126 +90,134 @@ class Plan:
         line = self.lines[place]
         return self._space(line.count, line.pattern, line.initial)
 
-    def _word(self, text: str, name: str) -> int:
-        word = self.table.find((typed := one_word(text, name, self.table.lexicon)).key)
-        if word is None or typed.text not in (*self.table.entries[word].spellings, typed.key):
-            raise FormError(
-                f"{text!r} in {name} cannot be written as it stands. Give it in letters, with no hyphen and no"
-                " initials."
-            )
-        if typed.key in self.forbidden:
-            raise FormError(f"{text!r} is in both {name} and forbid.")
-        if not self.pool[word]:
-            raise FormError(f"{text!r} is in {name}, but the words function rejects it.")
-        return word
-
-    def _fix(self, demands: Demands) -> set[str]:
-        """Take in the kept lines and given last words, and return the words that they put in the poem."""
-        present: set[str] = set()
-        for number, text in on_sources(demands.keep, "keep", self.form).items():
-            line, kept = self.lines[number - 1], self._check_kept(number, text)
-            line.kept, line.end = text, (last := kept.words[-1])
-            sung = text if clean(text) == kept.text else kept.text
-            line.sung = sung.rstrip(",.!?;:…— ") + "." * last.text.endswith(".")
-            present.update(kept.keys)
-        for number, text in on_sources(demands.end_words, "end_words", self.form).items():
-            line, entry = self.lines[number - 1], self.table.entries[self._word(text, "end_words")]
-            if line.end and line.end.key != entry.key:
-                raise FormError(f"Line {number} is kept, so it cannot end on {text!r}.")
-            line.end = Word(entry.spellings[0], 0, entry.readings)
-            present.add(entry.key)
-        for fault in rhyme_faults({n: line.end for n, line in enumerate(self.lines, 1) if line.end}, self.form):
-            raise FormError(str(fault))
-        return present
-
-    def _check_kept(self, number: int, text: str) -> Line:
-        line, one_line = self.lines[number - 1], len(text) < 20_000 and len(text.splitlines()) == 1
-        if len(read := list(read_lines(text, self.table.lexicon)) if one_line else []) != 1:
-            raise FormError(f"Line {number}: keep needs one line of verse, not {text!r:.60}.")
-        if (count := read[0].cost(self.table.lexicon)) != line.count:
-            raise FormError(f"Line {number} cannot be kept: it counts {count} where the form has {line.count}.")
-        for fault in stress_faults(number, read[0].words, line.pattern) if line.pattern else ():
-            raise FormError(f"Line {number} cannot be kept: {fault.message}")
-        if banned := self.forbidden.intersection(read[0].keys):
-            raise FormError(f"Line {number} cannot be kept: {min(banned)!r} is forbidden.")
-        for key in read[0].keys:
-            if callable(self.demands.words) and not passes(self.demands.words, key):
-                raise FormError(f"Line {number} cannot be kept: the words function rejects {key!r}.")
-        if not read[0].keys[0].startswith(line.initial):
-            raise FormError(f"Line {number} cannot be kept: the acrostic starts it with {line.initial!r}.")
-        return read[0]
-
     def last_words(self, place: int) -> Words:
         """The words that could end a line, rhyme apart."""
         line = self.lines[place]
         wanted = self.table.among([line.end.key]) if line.end else self.enders
         return self._last_words(self.space(place), line.owed) & wanted
 
-    def _first_written(self, group: str | None) -> int | None:
-        return next((place for place in self.groups.get(group, ()) if self.lines[place].written), None)
+    def given(self, group: str | None) -> dict[int, Word]:
+        """The last words that are known beforehand in a rhyme group, by line."""
+        return {place: end for place in self.groups.get(group, ()) if (end := self.lines[place].end)}
 
-    def _given(self, group: str | None) -> list[Reading]:
-        return [end.reading for place in self.groups.get(group, ()) if (end := self.lines[place].end)]
-
-    def _prove(self, place: int, group_too: bool) -> None:
-        """Raise unless the line, and its rhyme group, can be written whatever is chosen on the way."""
-        line = self.lines[place]
-        if not self.last_words(place).any():
-            ending = f" and end on {line.end.text!r}" if line.end else ""
-            pattern = f" with the stress {line.pattern}" if line.pattern else ""
-            start = f" and start with {line.initial!r}" if line.initial else ""
-            raise FormError(
-                f"Line {place + 1} cannot be filled: no allowed words make {line.count}{pattern}{start}{ending}."
-            )
-        free = [other for other in self.groups.get(line.group, ()) if not self.lines[other].end] if group_too else []
-        if free and (given := self._given(line.group)):
-            partners = self.rhymer.partners(given)
-            for taken, other in enumerate(free):
-                if self.rhymer.count_heads(partners & self.last_words(other)) <= taken:
-                    word = next(end.text for each in self.groups[line.group] if (end := self.lines[each].end))
-                    raise FormError(
-                        f"Line {other + 1} cannot be filled: too few words that fit it rhyme with {word!r}. "
-                        "Choose another word, or allow slant rhymes."
-                    )
-        elif len(free) > 1:
-            possible = self.last_words(free[0])
-            for taken, other in enumerate(free[1:], 1):
-                possible = possible & (self.rhymer.partner_counts(self.last_words(other)) >= taken)
-                if not possible.any():
-                    raise FormError(
-                        f"Line {other + 1} cannot be filled: no sound has enough rhymes for group {line.group}."
-                    )
-            self._openers[free[0]] = possible
-
-    def _find_room(self, word: int) -> None:
-        """Give a required word a line that must hold it if none before does: a late one that owes little."""
-        places = [
-            place for place, line in enumerate(self.lines) if line.written and len(line.owed) < MOST_REQUIRED_PER_LINE
-        ]
-        for place in sorted(places, key=lambda place: (len(self.lines[place].owed), -place)):
-            self.lines[place].owed |= {word}
-            try:
-                return self._prove(place, group_too=True)
-            except FormError:
-                self.lines[place].owed -= {word}
-        entry = self.table.entries[word]
-        tried = (
-            f"It is stressed {entry.reading.stress}; lines {', '.join(str(place + 1) for place in places[:20])} were"
-            " tried."
-        )
-        full = f"A line that is not kept takes at most {MOST_REQUIRED_PER_LINE}."
-        raise FormError(f"No line has room for the required word {entry.spellings[0]!r}. {tried if places else full}")
-
-    def goal(self, place: int, ends: Sequence[Reading]) -> Goal:
+    def goal(self, place: int, ends: Sequence[Word]) -> Goal:
         """What the line at `place` must reach, given the last words of the lines before it."""
         line = self.lines[place]
         if line.end:
             return self._goal(place, ())
-        if line.group is None:
-            return self._plain_goal(self.space(place), line.owed)
-        earlier = tuple(ends[other] for other in self.groups[line.group] if other < place)
-        return self._goal(place, (*self._given(line.group), *earlier))
+        if line.group is None or len(self.groups[line.group]) == 1:
+            return self._plain_goal(self.space(place))
+        return self._goal(place, tuple(ends[other] for other in self.groups[line.group] if other < place))
 
-    def _make_goal(self, place: int, used: tuple[Reading, ...]) -> Goal:
-        last = self.last_words(place)
-        return Goal(self.space(place), last & self.rhymer.partners(used) if used else self._openers.get(place, last))
+    def _make_goal(self, place: int, earlier: tuple[Word, ...]) -> Goal:
+        line = self.lines[place]
+        if line.end:
+            return Goal(self.space(place), {"required word": self.table.among([line.end.key])})
+        rhymes = self.rhymer.answers(earlier) if earlier else self.openers[place]
+        taken = self.table.among(end.key for end in self.given(line.group).values())
+        return Goal(self.space(place), {"dangling": self.enders, "rhyme": rhymes & ~taken})
+
+# %% ../../nbs/constraint/plan.ipynb #4a09f2bd
+def _fix_kept(plan: Plan) -> set[str]:
+    """Take in the kept lines, and return their words."""
+    present: set[str] = set()
+    lexicon = plan.table.lexicon
+    for number, text in on_sources(plan.demands.keep, "keep", plan.form).items():
+        line = plan.lines[number - 1]
+        kept = read_kept(number, text, plan.form.lines[number - 1], line.initial, plan.demands, lexicon)
+        line.kept, line.end, line.sung = text, kept.words[-1], refrain_of(text, kept, plan.demands, lexicon)
+        present.update(kept.keys)
+    fixed = {}
+    for place, line in enumerate(plan.lines):
+        source = line if line.repeats is None else plan.lines[line.repeats]
+        if source.kept and not source.sung:
+            line.kept = source.kept
+        if source.kept:
+            fixed[place] = line.kept or source.sung
+    check_together(fixed, plan.form, lexicon)
+    return present
+
+# %% ../../nbs/constraint/plan.ipynb #6e9b6467
+def _asked_word(plan: Plan, text: str, name: str) -> int:
+    typed = one_word(text, name, plan.table.lexicon)
+    word = plan.table.find(typed.key)
+    if word is None or typed.text not in (*plan.table.entries[word].spellings, typed.key):
+        raise FormError(
+            f"{text!r} in {name} cannot be written as it stands. Give it in letters, with no hyphen and no initials."
+        )
+    if typed.key in plan.forbidden:
+        raise FormError(f"{text!r} is in both {name} and forbid.")
+    if not plan.pool[word]:
+        raise FormError(f"{text!r} is in {name}, but the words function rejects it.")
+    return word
+
+# %% ../../nbs/constraint/plan.ipynb #64b56306
+def _fix_ends(plan: Plan) -> set[str]:
+    """Take in the given last words, and return them."""
+    present = set()
+    for number, text in on_sources(plan.demands.end_words, "end_words", plan.form).items():
+        line, entry = plan.lines[number - 1], plan.table.entries[_asked_word(plan, text, "end_words")]
+        if line.end and line.end.key != entry.key:
+            raise FormError(f"Line {number} is kept, so it cannot end on {text!r}.")
+        line.end = entry.word
+        present.add(entry.key)
+    for fault in rhyme_faults({n: line.end for n, line in enumerate(plan.lines, 1) if line.end}, plan.form):
+        raise FormError(str(fault))
+    return present
+
+# %% ../../nbs/constraint/plan.ipynb #b24b96a4
+def _prove_line(plan: Plan, place: int) -> None:
+    line = plan.lines[place]
+    if not plan.last_words(place).any():
+        wanted = f" with the stress {line.pattern}" if line.pattern else ""
+        wanted += f" and start with {line.initial!r}" if line.initial else ""
+        wanted += f" and end on {line.end.text!r}" if line.end else ""
+        raise FormError(f"Line {place + 1} cannot be filled: no allowed words make {line.count}{wanted}.")
+
+# %% ../../nbs/constraint/plan.ipynb #ad13b24e
+def _prove_group(plan: Plan, group: str | None) -> None:
+    places, given = plan.groups.get(group, []), plan.given(group)
+    free = [place for place in places if place not in given]
+    if not free or len(places) == 1:
+        return
+    taken = plan.table.among(end.key for end in given.values())
+    choices = [plan.last_words(place) & ~taken for place in free]
+    first_given = list(given.values())[:1]
+    if free[0] == places[0]:
+        openers = plan.rhymer.openers(choices[1:], first_given)
+        if not (openers & choices[0]).any():
+            raise _too_few_rhymes(free[0] if given else free[-1], first_given, group)
+        plan.openers[free[0]] = openers
+        return
+    for needed, (place, words) in enumerate(zip(free, choices), 1):
+        earlier = [end for other, end in given.items() if other < place]
+        if plan.rhymer.count(words & plan.rhymer.answers(earlier)) < needed:
+            raise _too_few_rhymes(place, first_given, group)
+
+
+def _too_few_rhymes(place: int, given: list[Word], group: str | None) -> FormError:
+    if not given:
+        return FormError(f"Line {place + 1} cannot be filled: no sound has enough rhymes for group {group}.")
+    return FormError(
+        f"Line {place + 1} cannot be filled: too few words that fit it rhyme with {given[0].text!r}. "
+        "Choose another word, or allow slant rhymes."
+    )
+
+# %% ../../nbs/constraint/plan.ipynb #d4c70bd7
+MOST_REQUIRED_PER_LINE = 4  # a line's search doubles with each word that it owes
+
+
+def _find_room(plan: Plan, word: int) -> None:
+    lines = plan.lines
+    places = [place for place, line in enumerate(lines) if line.written and len(line.owed) < MOST_REQUIRED_PER_LINE]
+    for place in sorted(places, key=lambda place: (len(lines[place].owed), -place)):
+        lines[place].owed |= {word}
+        try:
+            _prove_line(plan, place)
+            return _prove_group(plan, lines[place].group)
+        except FormError:
+            lines[place].owed -= {word}
+    entry, numbers = plan.table.entries[word], ", ".join(str(place + 1) for place in places[:20])
+    tried = f"It is stressed {entry.reading.stress}; lines {numbers} were tried."
+    full = f"A line that is not kept takes at most {MOST_REQUIRED_PER_LINE}."
+    raise FormError(f"No line has room for the required word {entry.spellings[0]!r}. {tried if places else full}")

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['Head', 'head', 'Rhymer']
 
-# %% ../../nbs/constraint/rhymes.ipynb #8a7e3f28
+# %% ../../nbs/constraint/rhymes.ipynb #5d833b2c
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .table import Entry, Words, WordTable
+from .table import Column, Entry, Words, WordTable
 from ..verse.lexicon import Lexicon
 from ..verse.phones import Reading
-from ..verse.rhyme import sound
+from ..verse.rhyme import RhymeKey, rhyme_keys, sound
+from ..verse.words import Word
 
-# %% ../../nbs/constraint/rhymes.ipynb #b80e8ad8
+# %% ../../nbs/constraint/rhymes.ipynb #a8e8384e
 Head = tuple[str, str]
 
 
@@ -34,13 +36,66 @@ def _sound(entry: Entry, lexicon: Lexicon, slant: bool) -> str:
     return head(entry.reading, slant)[0]
 
 
+def _keys(entry: Entry, lexicon: Lexicon, slant: bool) -> tuple[RhymeKey, ...]:
+    return rhyme_keys(entry.key, entry.reading.phones, slant)
+
+# %% ../../nbs/constraint/rhymes.ipynb #9f8b7ecc
+def _pairs(table: WordTable, slant: bool) -> tuple[NDArray[np.intp], NDArray[np.intp], dict[RhymeKey, int]]:
+    """A word and a key's number for each pair, and the number of each key."""
+    ids, values = table.column(_keys, slant)
+    numbers: dict[RhymeKey, int] = {}
+    sizes = np.array([len(keys) for keys in values], np.intp)
+    padded = np.full((len(values), sizes.max(initial=0)), -1)
+    padded[np.arange(padded.shape[1]) < sizes[:, None]] = [
+        numbers.setdefault(key, len(numbers)) for keys in values for key in keys
+    ]
+    words, places = np.nonzero(padded[ids] >= 0)
+    return words, padded[ids[words], places], numbers
+
+# %% ../../nbs/constraint/rhymes.ipynb #8c9417e6
 class Rhymer:
     """Sets of words by rhyme, perfect or slant."""
 
     def __init__(self, table: WordTable, slant: bool) -> None:
-        self.slant, self.sounds, self.heads = slant, table.column(_sound, slant), table.column(_head, slant)
-        self._sound_of_head = np.zeros(len(self.heads.values), np.intp)
-        self._sound_of_head[self.heads.ids] = self.sounds.ids
+        self.table, self.slant = table, slant
+        self._words, self._keys, self._numbers = _pairs(table, slant)
+        self._distinct = ~table.respelled()
+
+    def _sharing(self, ends: Sequence[Word]) -> NDArray[np.bool_]:
+        """The pairs whose key one of `ends` has."""
+        keys = [key for end in ends for key in rhyme_keys(end.key, end.reading.phones, self.slant)]
+        shared = np.zeros(len(self._numbers), bool)
+        shared[[self._numbers[key] for key in keys if key in self._numbers]] = True
+        return shared.take(self._keys)
+
+    def _words_of(self, pairs: NDArray[np.bool_]) -> Words:
+        words = np.zeros(len(self._distinct), bool)
+        words[self._words[pairs]] = True
+        return words
+
+    def answers(self, ends: Sequence[Word]) -> Words:
+        """The words that rhyme with one of `ends`, and are none of them."""
+        return self._words_of(self._sharing(ends)) & ~self.table.among(end.key for end in ends)
+
+    def count(self, words: Words) -> int:
+        return int(np.count_nonzero(words & self._distinct))
+
+    def openers(self, later: Sequence[Words], given: Sequence[Word] = ()) -> Words:
+        """The words that leave each of `later` a rhyme, whichever are taken on the way, and rhyme with `given`."""
+        pairs = (self._sharing(given) if given else True) & self._distinct[self._words]
+        for needed, words in enumerate(later, 1):
+            present = (words & self._distinct)[self._words]
+            under_key = np.bincount(self._keys[present], minlength=len(self._numbers))
+            pairs &= under_key[self._keys] - present >= needed
+        return self._words_of(pairs)
+
+    @cached_property
+    def sounds(self) -> Column:
+        return self.table.column(_sound, self.slant)
+
+    @cached_property
+    def heads(self) -> Column:
+        return self.table.column(_head, self.slant)
 
     def sounding_like(self, readings: Sequence[Reading]) -> Words:
         """The words that have the rhyming sound of one of `readings`."""
@@ -50,18 +105,8 @@ class Rhymer:
         return words
 
     def partners(self, used: Sequence[Reading]) -> Words:
-        """The words that rhyme with the first of `used`, and repeat the head of none."""
+        """The words that have the sound of the first of `used`, and repeat the head of none."""
         words = self.sounding_like(used[:1])
         for reading in used:
             words &= self.heads.ids != self.heads.values.get(head(reading, self.slant), -1)
         return words
-
-    def count_heads(self, words: Words) -> int:
-        return len(np.unique(self.heads.ids[words]))
-
-    def partner_counts(self, words: Words) -> NDArray[np.intp]:
-        """For every word in the table, how many other heads of its sound `words` has."""
-        present = np.zeros(len(self._sound_of_head), bool)
-        present[self.heads.ids[words]] = True
-        by_sound = np.bincount(self._sound_of_head[present], minlength=len(self.sounds.values))
-        return by_sound[self.sounds.ids] - present[self.heads.ids]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Words', 'Entry', 'plain_entry', 'user_entry', 'Column', 'WordTable', 'Kind', 'kind']
 
-# %% ../../nbs/constraint/table.ipynb #9a26673a
+# %% ../../nbs/constraint/table.ipynb #4af42373
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from threading import RLock
@@ -21,9 +21,9 @@ from ..verse.names import is_name
 from ..verse.phones import Reading
 from ..verse.stress import shapes
 from ..verse.text import LABEL_WORDS, NUMBERED_SECTIONS, ORDINALS, SECTION_WORDS, verse_lines
-from ..verse.words import read_words
+from ..verse.words import Word, read_words
 
-# %% ../../nbs/constraint/table.ipynb #db59ba66
+# %% ../../nbs/constraint/table.ipynb #1c2ffbd4
 Words = NDArray[np.bool_]
 
 
@@ -38,6 +38,11 @@ class Entry(NamedTuple):
     def reading(self) -> Reading:
         """The plain one."""
         return self.readings[0]
+
+    @property
+    def word(self) -> Word:
+        """As the parser would read it."""
+        return Word(self.spellings[0], 0, self.readings)
 
 
 def plain_entry(word: str, lexicon: Lexicon) -> Entry:
@@ -64,7 +69,7 @@ def user_entry(word: str, lexicon: Lexicon) -> Entry | None:
     also = [capital] if capital != word and _steady_readings(capital, lexicon) == readings else []
     return Entry(fold(word).strip("'"), (word, *also), readings)
 
-# %% ../../nbs/constraint/table.ipynb #f346d9ed
+# %% ../../nbs/constraint/table.ipynb #51f68671
 _LOCK = RLock()
 
 
@@ -91,6 +96,12 @@ class WordTable:
         """The set of the words with these keys."""
         words = np.zeros(len(self.entries), bool)
         words[self._numbers(list(keys))] = True
+        return words
+
+    def respelled(self) -> Words:
+        """The words of the base that are here again, in the user's spelling."""
+        words = self.among(self._ids if self._base else ())
+        words[len(self.entries) - len(self._own) :] = False
         return words
 
     def _numbers(self, keys: list[str]) -> list[int]:

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['MAX_LINES', 'MAX_SYLLABLES', 'FormLike', 'NAMED_FORMS', 'Form', 'as_form']
 
-# %% ../../nbs/verse/form.ipynb #6943c03a
+# %% ../../nbs/verse/form.ipynb #7fa38bd6
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice, zip_longest
 from typing import Any
 
 from ..errors import FormError, whole
 from .check import Report, check_text
+from .form_line import FormLine
 from .lexicon import LexiconLike, as_lexicon
 from .rhyme import relabel
 from .scansion import Scansion, scan_lines, with_breaks
 from .stress import shape
 from .text import verse_lines
 
-# %% ../../nbs/verse/form.ipynb #5ac05b5c
+# %% ../../nbs/verse/form.ipynb #4153adea
 MAX_LINES = 500
 MAX_SYLLABLES = 64
 
@@ -48,7 +49,7 @@ def _budget(syllables: Any) -> list[int]:
         raise FormError("A 0 in the syllable budget is a stanza break, so it must stand alone between two lines.")
     return budget
 
-
+# %% ../../nbs/verse/form.ipynb #70b4a3c9
 def _patterns(stress: Sequence[str], counts: list[int]) -> list[str]:
     if isinstance(stress, str) or not isinstance(stress, Sequence) or len(stress) != len(counts):
         raise FormError(f"stress must be a list of {len(counts)} patterns, one for each line of verse.")
@@ -67,7 +68,20 @@ def _labels(rhyme: str | Sequence[str], lines: int) -> list[str]:
         raise FormError(f"rhyme needs a letter, or - for no rhyme, for each of the {lines} lines, not {rhyme!r:.60}.")
     return [label.upper() for label in labels]
 
-# %% ../../nbs/verse/form.ipynb #a1a0e900
+# %% ../../nbs/verse/form.ipynb #4d5c2db5
+def _with_refrains(lines: list[FormLine], refrains: Mapping[int, int]) -> tuple[FormLine, ...]:
+    if not isinstance(refrains, Mapping):
+        raise FormError("refrains must map a line to the earlier line that it repeats, such as {4: 1}.")
+    numbered = {whole(n, "A refrain's line", 2, len(lines), FormError): to for n, to in refrains.items()}
+    for number, earlier in sorted(numbered.items()):
+        earlier = whole(earlier, f"The line that line {number} repeats", 1, number - 1, FormError)
+        line, source = lines[number - 1], lines[earlier - 1]
+        if (line.count, line.stress, line.rhyme) != (source.count, source.stress, source.rhyme):
+            raise FormError(f"Line {number} repeats line {earlier}, so it needs the same count, stress and rhyme.")
+        lines[number - 1] = replace(line, repeats=source.repeats or earlier)
+    return tuple(lines)
+
+# %% ../../nbs/verse/form.ipynb #8fd1d6a6
 @dataclass(frozen=True, init=False, repr=False)
 class Form:
     """The shape of a poem.
@@ -77,10 +91,7 @@ class Form:
     repeats. `slant` lets near rhymes count.
     """
 
-    syllables: list[int]
-    stress: list[str] | None
-    rhyme: list[str] | None
-    refrains: dict[int, int]
+    lines: tuple[FormLine, ...]
     slant: bool
 
     def __init__(
@@ -91,24 +102,36 @@ class Form:
         refrains: Mapping[int, int] | None = None,
         slant: bool = False,
     ) -> None:
-        vars(self).update(syllables=_budget(syllables), slant=bool(slant), refrains={})
-        vars(self).update(
-            stress=None if stress is None else _patterns(stress, self.counts),
-            rhyme=None if rhyme is None else _labels(rhyme, len(self)),
-        )
-        if not isinstance(refrains or {}, Mapping):
-            raise FormError("refrains must map a line to the earlier line that it repeats, such as {4: 1}.")
-        numbered = {whole(n, "A refrain's line", 2, len(self), FormError): to for n, to in (refrains or {}).items()}
-        for line, earlier in sorted(numbered.items()):
-            earlier = whole(earlier, f"The line that line {line} repeats", 1, line - 1, FormError)
-            if any(part and part[line - 1] != part[earlier - 1] for part in (self.counts, self.stress, self.rhyme)):
-                raise FormError(f"Line {line} repeats line {earlier}, so it needs the same count, stress and rhyme.")
-            self.refrains[line] = self.refrains.get(earlier, earlier)
+        budget = _budget(syllables)
+        counts = [count for count in budget if count]
+        stanzas = [breaks for count, breaks in zip(budget, accumulate(int(not n) for n in budget)) if count]
+        patterns = [] if stress is None else _patterns(stress, counts)
+        labels = [] if rhyme is None else _labels(rhyme, len(counts))
+        parts = zip_longest(counts, patterns, labels, stanzas)
+        lines = [FormLine(count, pattern, label, stanza=stanza) for count, pattern, label, stanza in parts]
+        vars(self).update(lines=_with_refrains(lines, refrains or {}), slant=bool(slant))
+
+    @property
+    def syllables(self) -> list[int]:
+        """A count for each line, with a 0 between stanzas."""
+        return with_breaks(self.counts, self.lines)
 
     @property
     def counts(self) -> list[int]:
         """The syllables of each line of verse, without the stanza breaks."""
-        return [count for count in self.syllables if count]
+        return [line.count for line in self.lines]
+
+    @property
+    def stress(self) -> list[str] | None:
+        return [line.stress for line in self.lines if line.stress] or None
+
+    @property
+    def rhyme(self) -> list[str] | None:
+        return [line.rhyme for line in self.lines if line.rhyme] or None
+
+    @property
+    def refrains(self) -> dict[int, int]:
+        return {number: line.repeats for number, line in enumerate(self.lines, 1) if line.repeats}
 
     @property
     def name(self) -> str | None:
@@ -154,19 +177,24 @@ class Form:
 
     def to_dict(self) -> dict[str, Any]:
         """The arguments that make this form again, without those left at their defaults."""
-        return {name: value for name, value in vars(self).items() if value}
+        parts = {name: getattr(self, name) for name in ("syllables", "slant", "refrains", "stress", "rhyme")}
+        return {name: value for name, value in parts.items() if value}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Form(**state)))
 
     def __len__(self) -> int:
-        return len(self.counts)
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
+        return len(self.lines)
 
     def __repr__(self) -> str:
         parts = self.to_dict() | ({"rhyme": "".join(self.rhyme)} if self.rhyme else {})
-        return f"Form({', '.join(f'{name}={parts[name]!r}' for name in self.__dataclass_fields__ if name in parts)})"
+        names = [name for name in ("syllables", "stress", "rhyme", "refrains", "slant") if name in parts]
+        return f"Form({', '.join(f'{name}={parts[name]!r}' for name in names)})"
 
-
+# %% ../../nbs/verse/form.ipynb #65e9b0d5
 FormLike = Form | str | Sequence[int]
 
 
@@ -199,7 +227,7 @@ NAMED_FORMS: dict[str, dict[str, Any]] = {
     ),
 }
 
-# %% ../../nbs/verse/form.ipynb #20daa017
+# %% ../../nbs/verse/form.ipynb #c4f23386
 def _song_patterns(song: Scansion) -> list[str]:
     patterns: dict[tuple[str, ...], str] = {}
     for line, said in zip(song.lines, song.performances):
@@ -208,6 +236,10 @@ def _song_patterns(song: Scansion) -> list[str]:
         patterns.setdefault(line.keys, "".join(marks))
     return [patterns[line.keys] for line in song.lines]
 
+# %% ../../nbs/verse/form.ipynb #19839940
+_FULL_GROUP = 8  # lines; few sounds have more good words than this
+_LARGEST_GROUP = 12  # where no stanza break comes; many sounds still have this many words of one syllable
+
 
 def _song_rhyme(song: Scansion, refrains: dict[int, int]) -> list[str]:
     groups: list[object] = []
@@ -215,7 +247,8 @@ def _song_rhyme(song: Scansion, refrains: dict[int, int]) -> list[str]:
     latest: dict[str, int] = {}
     sizes: Counter[object] = Counter()
     for number, (line, label) in enumerate(zip(song.lines, song.rhyme), 1):
-        if label == "-" or label not in current or (sizes[current[label]] >= 8 and latest[label] != line.stanza):
+        limit = _LARGEST_GROUP if latest.get(label) == line.stanza else _FULL_GROUP
+        if label == "-" or label not in current or sizes[current[label]] >= limit:
             current[label] = (label, number)
         groups.append(groups[refrains[number] - 1] if number in refrains else current[label])
         sizes[groups[-1]] += number not in refrains

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Line', 'read_lines', 'with_breaks', 'Scansion', 'scan', 'scan_lines']
 
-# %% ../../nbs/verse/scansion.ipynb #2defc52c
+# %% ../../nbs/verse/scansion.ipynb #4726da21
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..errors import TextError
 from ..memory import collector_paused
 from .display import line_html, poem_html
+from .form_line import FormLine
 from .language import foreign_language
 from .lexicon import Lexicon, LexiconLike, as_lexicon
 from .meter import Performance, find_meter, perform_poem
@@ -24,7 +25,7 @@ from .words import Word, read_words
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/verse/scansion.ipynb #b8557e94
+# %% ../../nbs/verse/scansion.ipynb #0d9092cc
 class Line(NamedTuple):
     """A line of verse. `number` is its line in the pasted text, from 1."""
 
@@ -67,7 +68,7 @@ def _with_words(lines: Iterable[VerseLine], lexicon: Lexicon) -> Iterator[Line]:
             yield Line(number, stanza, line, words)
 
 
-def with_breaks(counts: Sequence[int], lines: Sequence[Line]) -> list[int]:
+def with_breaks(counts: Sequence[int], lines: Sequence[Line | FormLine]) -> list[int]:
     """A budget: one count for each line, with a 0 between stanzas."""
     budget: list[int] = []
     for place, (count, line) in enumerate(zip(counts, lines)):
