@@ -10,9 +10,10 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from bragi import BragiError, Form, Lexicon, scan
+from bragi import BragiError, Form, Lexicon, rhymes, scan
 from bragi.constraint.automaton import Constraint, masks
 from bragi.constraint.demands import Demands
+from bragi.constraint.reasons import ban_reason
 from bragi.constraint.table import kind, plain_entry
 from bragi.logit_warpers import SyllableRestrictionWarper
 from bragi.verse.form import NAMED_FORMS
@@ -255,3 +256,97 @@ def test_a_fixed_line_is_spent_word_by_word(gpt2_tokenizer, kept, left):
     for line in (0, 1):
         budgets = [left[0] - constraint.spent(state) for state in states if state.line == line]
         assert list(dict.fromkeys(budgets)) == left
+
+
+def every_poem(constraint):
+    """The words of every poem that the mask can write, found by following each allowed word. No path may stop short."""
+    poems, waiting = set(), [constraint.start]
+    pieces = constraint.index.speller.pieces
+    while waiting:
+        state = waiting.pop()
+        if state.done:
+            poems.add(constraint.text(state).lower())
+            continue
+        allowed = masks([constraint], [state], len(pieces))[0].nonzero()[0].tolist()
+        assert allowed, constraint.text(state)
+        fresh = not state.place and not state.node  # one spelling of each word is enough
+        plain = [t for t in allowed if pieces[t] == pieces[t].lower() and not (fresh and pieces[t][:1] == b" ")]
+        waiting += [constraint.after(state, token) for token in plain]
+    return poems
+
+
+SMALL = ["the", "light", "delight", "love", "move", "record"]
+
+
+@pytest.mark.parametrize(
+    ("form", "demands"),
+    [
+        (Form([3], ["010"]), {}),
+        (Form([2, 2], ["01", "x1"], "AA"), {}),
+        (Form([2, 1], rhyme="AA", slant=True), {}),
+        (Form([1, 2], rhyme="AA", slant=True), {"end_words": {2: "move"}}),
+        (Form([4], ["0101"]), {"require": ["record", "love"]}),
+        (Form([2, 2], rhyme="AA"), {"acrostic": "td"}),
+        (Form([2, 3, 2], ["01", "x01", "01"], "AAA", {3: 1}, True), {"acrostic": "LML", "forbid": ["the"]}),
+        (Form([2, 2], ["10", "01"]), {"words": lambda word: word in SMALL and "i" not in word, "acrostic": "rr"}),
+    ],
+)
+def test_the_mask_writes_exactly_the_poems_that_pass_the_checks(gpt2_tokenizer, form, demands):
+    constraint = constrain(gpt2_tokenizer, form, **{"words": SMALL, "free_tokens": []} | demands)
+    lines = {
+        count: [
+            " ".join(words)
+            for size in range(1, count + 1)
+            for words in product(SMALL, repeat=size)
+            if scan(" ".join(words)).syllables == [count]
+        ]
+        for count in set(form.counts)
+    }
+    written = [line for line in form.lines if not line.repeats]
+    choices = product(*(lines[line.count] for line in written))
+    texts = ["\n".join(each[(line.repeats or n) - 1] for n, line in enumerate(form.lines, 1)) for each in choices]
+    passing = {text for text in texts if form.check(text) and not constraint.demands.faults(text, form)}
+    assert passing and every_poem(constraint) == passing
+
+
+@pytest.mark.parametrize("slant", [False, True])
+@pytest.mark.parametrize("pair", ["light delight", "love move", "time line", "sea eternity", "day night", "sky sky"])
+def test_the_checker_the_mask_and_rhymes_agree(merging_tokenizer, pair, slant):
+    (first, second), form = (
+        pair.split(),
+        Form([scan(word).syllables[0] for word in pair.split()], None, "AA", {}, slant),
+    )
+    expected = pair == "light delight" or (slant and pair not in ("day night", "sky sky"))
+    assert form.check(f"{first}\n{second}").ok == (second in rhymes(first, slant=slant)) == expected
+    assert can_write(merging_tokenizer, f"{first}\n{second}.", form) == expected
+
+
+@pytest.mark.parametrize("lines", ["Give me all of your love\n", "Go\nNo\n", "Keep rolling\nWe keep on strolling\n"])
+def test_a_song_of_one_long_chorus_can_be_written(merging_tokenizer, lines):
+    form = Form.from_text(lines * 40, stress=True, rhyme=True)
+    assert form.check(walk(constrain(merging_tokenizer, form), Random(0))[0]).ok
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [{1: "1 Love", 4: "2 Hearts", 7: "3 Words"}, {1: "Take 5", 6: "Take 10", 11: "Take 15"}, {2: "Chorus: go home"}],
+)
+def test_kept_lines_that_read_differently_together_are_refused(merging_tokenizer, keep):
+    with pytest.raises(BragiError, match=r"Line \d+ cannot be kept: beside the other lines"):
+        constrain(merging_tokenizer, Form([2] * 10 + [3]), keep=keep)
+
+
+@pytest.mark.parametrize("kept", ["Key!", "Em!", "Take 5."])
+def test_a_refrain_reads_as_the_kept_line_does(merging_tokenizer, kept):
+    form = Form([scan(kept).syllables[0]] * 12, refrains=dict.fromkeys(range(2, 13), 1))
+    assert form.check(walk(constrain(merging_tokenizer, form, keep={1: kept}), Random(0))[0]).ok
+
+
+def test_every_ban_has_a_reason(merging_tokenizer):
+    constraint = constrain(merging_tokenizer, Form([3, 3], ["x01"] * 2, "AA"), acrostic="ab", require=["sky"])
+    found = set()
+    for state in walk(constraint, Random(1))[1][:-1]:
+        for token, allowed in list(enumerate(masks([constraint], [state], len(merging_tokenizer))[0]))[::5]:
+            found.add(reason := ban_reason(constraint, state, token))
+            assert bool(reason) != allowed
+    assert {"acrostic", "rhyme", "stress", "too long"} <= found

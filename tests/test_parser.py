@@ -1,6 +1,8 @@
 """The parser on text as people paste and save it. The values in `data/pasted.jsonl` and here are model-labelled."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -193,3 +195,15 @@ def test_any_form_is_made_or_refused(syllables, stress, rhyme, refrains):
     except BragiError:
         return
     assert Form(**form.to_dict()) == form
+
+
+def test_a_form_cannot_be_changed():
+    form = Form([2, 0, 2], ["01", "01"], "AA", {2: 1}, slant=True)
+    before = repr(form), hash(form)
+    for part in (form.syllables, form.counts, form.stress, form.rhyme, form.refrains, form.to_dict()["syllables"]):
+        part.clear()
+    for owner, name in [(form, "slant"), (form, "syllables"), (form.lines[0], "count")]:
+        with pytest.raises(AttributeError):
+            setattr(owner, name, 9)
+    assert (repr(form), hash(form)) == before and form.syllables == [2, 0, 2]
+    assert pickle.loads(pickle.dumps(form)) == copy.deepcopy(form) == form

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Progress', 'Moves', 'State', 'Constraint', 'masks']
 
-# %% ../../nbs/constraint/automaton.ipynb #47abbba7
+# %% ../../nbs/constraint/automaton.ipynb #0a7cf4e1
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from .gaps import Gap, Gaps
 from .index import Node, word_index
 from .lines import Goal, Owed, WordSet
 from .plan import Plan
+from .tokens import Speller
 from ..errors import BragiError, FormError, OffFormError
 from ..verse.form import Form
 from ..verse.lexicon import DEFAULT_LEXICON, Lexicon
@@ -30,7 +32,7 @@ from ..verse.scansion import read_lines
 from ..verse.text import clean
 from ..verse.words import Word
 
-# %% ../../nbs/constraint/automaton.ipynb #b3be6d93
+# %% ../../nbs/constraint/automaton.ipynb #a7d03184
 class Progress(NamedTuple):
     """The finished lines (with their marks and breaks) and their last words, and the goal of the line in hand."""
 
@@ -47,7 +49,7 @@ class Moves(NamedTuple):
     spaced: bool
     tokens: list[int]
 
-
+# %% ../../nbs/constraint/automaton.ipynb #6cc1be5c
 @dataclass(slots=True, eq=False)
 class State:
     """A poem part-way through. Nothing changes it but the caching of its moves."""
@@ -74,7 +76,20 @@ def _mentioned(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)*(?:(?<=in)')?", re.sub(r"<[^<>\n]{1,40}>", " ", clean(text)))
     return [word for word in dict.fromkeys(words) if len(word) > 3 or (len(word) > 1 and word[0].isupper())]
 
-# %% ../../nbs/constraint/automaton.ipynb #9a75b3f1
+# %% ../../nbs/constraint/automaton.ipynb #ff7bb199
+def _places(text: str, tokens: list[int], speller: Speller, lexicon: Lexicon) -> tuple[int, ...]:
+    """The units of `text` that are spent after each of its `tokens`."""
+
+    def length_after(token: int) -> int:
+        return len(clean(speller.text(tokens[: token + 1]).decode(errors="ignore")))
+
+    costs, cleaned, end = np.zeros(len(tokens), int), clean(text), 0
+    for word in (word for line in read_lines(text, lexicon) for word in line.words):
+        end = max(cleaned.find(word.text, end) + len(word.text), end)
+        costs[bisect_left(range(len(tokens) - 1), end, key=length_after)] += lexicon.cost(word.text, word.reading)
+    return tuple(costs.cumsum().tolist())
+
+# %% ../../nbs/constraint/automaton.ipynb #a20c0bfd
 class Constraint:
     """The tokens that keep a poem on its way to `form`. The words of `context` may be written too."""
 
@@ -97,7 +112,7 @@ class Constraint:
         self.gaps = Gaps(index.speller, demands)
         self.plan = Plan(self.index.table, form, demands)
         self._spell = lru_cache(maxsize=1024)(self._spelled)
-        self._breaks = [1 + (after == 0) for count, after in zip(form.syllables, form.syllables[1:]) if count] + [0]
+        self._breaks = [1 + after.stanza - line.stanza for line, after in pairwise(form.lines)] + [0]
         self._kept = {place: self._spell(line.kept, place) for place, line in enumerate(self.plan.lines) if line.kept}
         self.start = self._open_line((), (), self.plan.required)
 
@@ -105,16 +120,8 @@ class Constraint:
         """The tokens of a fixed line, and the units that are spent after each."""
         if self.gaps.separator in text or not (tokens := self.index.speller.spell([text])[0]):
             raise FormError(f"Line {place + 1} cannot be kept: the tokenizer cannot write it as one line.")
-        speller, lexicon, cleaned = self.index.speller, self.index.table.lexicon, clean(text)
-
-        def length_after(token: int) -> int:
-            return len(clean(speller.text(tokens[: token + 1]).decode(errors="ignore")))
-
-        costs, end = np.zeros(len(tokens), int), 0
-        for word in (word for line in read_lines(text, lexicon) for word in line.words):
-            end = max(cleaned.find(word.text, end) + len(word.text), end)
-            costs[bisect_left(range(len(tokens) - 1), end, key=length_after)] += lexicon.cost(word.text, word.reading)
-        return tuple(tokens), (*costs.cumsum()[:-1].tolist(), self.plan.lines[place].count)
+        places = _places(text, tokens, self.index.speller, self.index.table.lexicon)
+        return tuple(tokens), (*places[:-1], self.plan.lines[place].count)
 
     def _open_line(self, lines: tuple[str, ...], last_words: tuple[Word, ...], missing: Owed) -> State:
         place, ends = len(lines), tuple(word.reading for word in last_words)

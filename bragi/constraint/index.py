@@ -23,7 +23,7 @@ from ..verse.lexicon import DEFAULT_LEXICON, Lexicon, fold
 from ..verse.text import clean
 from ..verse.vocabulary import writing_words
 
-# %% ../../nbs/constraint/index.ipynb #6fc59639
+# %% ../../nbs/constraint/index.ipynb #88a9941b
 class Node(NamedTuple):
     """A word in progress: its tokens so far, the words that they spell (the user's first), and longer ones ahead."""
 
@@ -32,7 +32,7 @@ class Node(NamedTuple):
     next_tokens: NDArray[np.int32]
     next_words: NDArray[np.intp]
 
-
+# %% ../../nbs/constraint/index.ipynb #bf4511cb
 def _spelled(entries: Iterable[Entry], speller: Speller) -> tuple[list[Entry], list[list[int]], list[int], list[bool]]:
     """The entries that can be written, and for each spelling its tokens, its word and whether a space leads."""
     entries = list(entries)
@@ -50,7 +50,16 @@ def _spelled(entries: Iterable[Entry], speller: Speller) -> tuple[list[Entry], l
         [place < len(texts) for place in kept],
     )
 
+# %% ../../nbs/constraint/index.ipynb #2a22bf1d
+def _matrix(rows: list[list[int]], least_depth: int) -> NDArray[np.int32]:
+    """(depth, spellings), with -1 after the end of each."""
+    sizes = np.array([len(row) for row in rows], np.intp)
+    depth = max(sizes.max(initial=0) + 1, least_depth)
+    tokens = np.full((len(rows), depth), -1, np.int32)
+    tokens[np.arange(depth) < sizes[:, None]] = list(chain.from_iterable(rows))
+    return np.ascontiguousarray(tokens.T)
 
+# %% ../../nbs/constraint/index.ipynb #603191f7
 class WordIndex:
     """The spellings of `entries`, after those of `base`, under one tokenizer."""
 
@@ -64,15 +73,11 @@ class WordIndex:
         kept, rows, owners, spaced = _spelled(entries, speller)
         self.speller = speller
         self.table: WordTable = WordTable(kept, lexicon, base.table if base else None)
-        sizes = np.array([len(row) for row in rows], np.intp)
-        depth = max(sizes.max(initial=0) + 1, len(base.tokens) if base else 0)
-        tokens = np.full((len(rows), depth), -1, np.int32)
-        tokens[np.arange(depth) < sizes[:, None]] = list(chain.from_iterable(rows))
-        self.tokens: NDArray[np.int32] = np.ascontiguousarray(tokens.T)  # (depth, spellings), -1 after the end
+        self.tokens = _matrix(rows, len(base.tokens) if base else 0)
         self.owners: NDArray[np.intp] = np.array(owners, np.intp) + len(self.table.entries) - len(kept)
         self.spaced: Words = np.array(spaced, bool)
         if base:
-            padded = np.pad(base.tokens, [(0, depth - len(base.tokens)), (0, 0)], constant_values=-1)
+            padded = np.pad(base.tokens, [(0, len(self.tokens) - len(base.tokens)), (0, 0)], constant_values=-1)
             self.tokens = np.concatenate([padded, self.tokens], axis=1)
             self.owners, self.spaced = np.append(base.owners, self.owners), np.append(base.spaced, self.spaced)
         first = self.tokens[0].astype(np.intp) + 1
@@ -86,9 +91,9 @@ class WordIndex:
         """This index with those of `words` that it lacks, and with the very spellings of `as_typed`."""
         lacking = {key: word for word in words if self.table.find(key := fold(word).strip("'")) is None}
         for word in as_typed:
-            if (known := self.table.find(key := fold(word).strip("'"))) is None or self.table.entries[known].spellings[
-                0
-            ] != word:
+            key = fold(word).strip("'")
+            known = self.table.find(key)
+            if known is None or self.table.entries[known].spellings[0] != word:
                 lacking[key] = word
         entries = tuple(filter(None, (user_entry(word, self.table.lexicon) for word in lacking.values())))
         return self._extended(entries) if entries else self

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['MOST_REQUIRED_PER_LINE', 'PlannedLine', 'Plan']
 
-# %% ../../nbs/constraint/plan.ipynb #d9af7cae
+# %% ../../nbs/constraint/plan.ipynb #4d3390cf
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 
 from .demands import Demands, forbidden_keys, initials, on_sources, one_word, passes
 from .kept import check_together, read_kept, refrain_of
-from .lines import Goal, LineSpace, Owed
+from .lines import Goal, LineSpace, Owed, reachable_ends
 from .rhymes import Rhymer
 from .table import Words, WordTable
 from ..errors import FormError
@@ -47,7 +47,7 @@ def _planned_lines(form: Form, demands: Demands) -> list[PlannedLine]:
         for line, initial in zip(form.lines, initials(demands.acrostic, form))
     ]
 
-# %% ../../nbs/constraint/plan.ipynb #c31ac1d9
+# %% ../../nbs/constraint/plan.ipynb #cf364f88
 class Plan:
     """How `form` and `demands` can be met with the words of `table`."""
 
@@ -61,7 +61,7 @@ class Plan:
             self.pool &= [passes(demands.words, entry.key) for entry in table.entries]
         self.enders = self.pool if demands.allow_dangling else self.pool & ~table.among(DANGLING)
         self._space = cache(lambda count, pattern, initial: LineSpace(table, self.pool, count, pattern, initial))
-        self._last_words = cache(lambda space, owed: space.last_words(owed))
+        self._last_words = cache(reachable_ends)
         self._goal = lru_cache(maxsize=512)(self._make_goal)
         self._plain_goal = cache(lambda space: Goal(space, {"dangling": self.enders}))
         self.lines = _planned_lines(form, demands)

@@ -5,31 +5,20 @@
 # %% auto #0
 __all__ = ['ban_reason']
 
-# %% ../../nbs/constraint/reasons.ipynb #b708d5b8
+# %% ../../nbs/constraint/reasons.ipynb #e585b188
 from .automaton import Constraint, State
 from .index import Node
+from .lines import objection
 
-# %% ../../nbs/constraint/reasons.ipynb #8f6aab48
+# %% ../../nbs/constraint/reasons.ipynb #9d444332
 def _against_word(constraint: Constraint, state: State, node: Node) -> str:
     if not node.words and not len(node.next_words):
         return "not a word"
     word, line = node.words[0] if node.words else int(node.next_words.min()), constraint.plan.lines[state.line]
-    if not constraint.plan.pool[word]:
-        return "forbidden"
     goal = state.progress.goal
-    if goal and not goal.space.pool_at(state.place)[word]:
-        return "acrostic"
-    if goal is None or state.place + goal.space.costs[goal.space.kinds[word]] > line.count:
-        return "too long"
-    if (stop := goal.space.stop(state.place, word)) is None:
-        return "stress" if line.pattern else "heading"
-    if line.end or line.owed & state.missing:
-        return "required word"
-    if stop == line.count and not constraint.plan.enders[word]:
-        return "dangling"
-    return "rhyme" if constraint.form.rhyme else "dangling" if stop == line.count else "dead end"
+    return objection(goal, state.place, line.owed & state.missing, word) if goal else "too long"
 
-
+# %% ../../nbs/constraint/reasons.ipynb #738ca236
 def ban_reason(constraint: Constraint, state: State, token: int) -> str:
     """Why `token` cannot follow `state`; empty if it can."""
     if constraint.advance(state, token):
@@ -50,4 +39,4 @@ def ban_reason(constraint: Constraint, state: State, token: int) -> str:
         return _against_word(constraint, after, after.node)
     if after.node or (after.place and not piece.startswith(b" ")):
         return "not a word"
-    return _against_word(constraint, after, constraint.index.node((token,)))
+    return _against_word(constraint, after, constraint.index.node((token,))) or "punctuation"  # a mark is unfinished
