@@ -59,7 +59,7 @@ def _matrix(rows: list[list[int]], least_depth: int) -> NDArray[np.int32]:
     tokens[np.arange(depth) < sizes[:, None]] = list(chain.from_iterable(rows))
     return np.ascontiguousarray(tokens.T)
 
-# %% ../../nbs/constraint/index.ipynb #603191f7
+# %% ../../nbs/constraint/index.ipynb #7ed48be8
 class WordIndex:
     """The spellings of `entries`, after those of `base`, under one tokenizer."""
 
@@ -73,7 +73,7 @@ class WordIndex:
         kept, rows, owners, spaced = _spelled(entries, speller)
         self.speller = speller
         self.table: WordTable = WordTable(kept, lexicon, base.table if base else None)
-        self.tokens = _matrix(rows, len(base.tokens) if base else 0)
+        self.tokens: NDArray[np.int32] = _matrix(rows, len(base.tokens) if base else 0)
         self.owners: NDArray[np.intp] = np.array(owners, np.intp) + len(self.table.entries) - len(kept)
         self.spaced: Words = np.array(spaced, bool)
         if base:
