@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Head', 'head', 'Rhymer']
 
-# %% ../../nbs/constraint/rhymes.ipynb #5d833b2c
+# %% ../../nbs/constraint/rhymes.ipynb #43b0c414
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,8 @@ def _sound(entry: Entry, lexicon: Lexicon, slant: bool) -> str:
 def _keys(entry: Entry, lexicon: Lexicon, slant: bool) -> tuple[RhymeKey, ...]:
     return rhyme_keys(entry.key, entry.reading.phones, slant)
 
-# %% ../../nbs/constraint/rhymes.ipynb #9f8b7ecc
+# %% ../../nbs/constraint/rhymes.ipynb #2f808bd8
+@lru_cache(maxsize=4)
 def _pairs(table: WordTable, slant: bool) -> tuple[NDArray[np.intp], NDArray[np.intp], dict[RhymeKey, int]]:
     """A word and a key's number for each pair, and the number of each key."""
     ids, values = table.column(_keys, slant)
