@@ -114,7 +114,7 @@ def settings_of(order: Order) -> dict[str, Any]:
     settings |= {"scorers": list(order.scorers)} if order.scorers else {}
     return settings | {name: getattr(order, name) for name in optional if getattr(order, name) is not None}
 
-# %% ../nbs/composing.ipynb #61dde5cc
+# %% ../nbs/composing.ipynb #e5268cce
 _MAX_TOPIC = 2000  # characters
 _WINDOW_FOR_EXAMPLES = 1024  # tokens
 SHOTS = {"unrhymed": 2, "rhymed": 3}  # examples; each takes as long to read as a step of a wide search
@@ -129,7 +129,7 @@ def prompt_for(author: Author, topic: str | None, form: Form, demands: Demands, 
             raise BragiError("literary_device cannot be honoured: this model's corpus had no devices.")
         if topic and "topic" not in trained_on:
             warnings.warn("This model's corpus had no topics, so the topic only nudges its words.", stacklevel=2)
-        return trained_prompt(trained_on, form, topic, literary_device)
+        return trained_prompt(trained_on, form, topic, literary_device, author.tokenizer)
     if not (topic and topic.strip()):
         raise BragiError("topic is empty. Say what the poem is about, or give a prompt.")
     shots = SHOTS["rhymed" if form.rhyme else "unrhymed"] * (context_window(author.model) >= _WINDOW_FOR_EXAMPLES)

@@ -100,7 +100,7 @@ def test_forced_tokens_take_no_steps_and_change_nothing(merging, monkeypatch):
         return poem, len(calls)
 
     poem, few = write()
-    monkeypatch.setattr("bragi.constraint.automaton.Constraint.forced_tokens", lambda self, state, most: [])
+    monkeypatch.setattr("bragi.decoding.reader.forced_tokens", lambda constraint, state, most: [])
     stepped, many = write()
     assert poem.score == pytest.approx(stepped.score, abs=1e-3) and few <= many - 14
     masses = [each.trace.to_frame().masked_mass.tolist() for each in (poem, stepped)]

@@ -53,7 +53,7 @@ def _pairs(table: WordTable, slant: bool) -> tuple[NDArray[np.intp], NDArray[np.
     words, places = np.nonzero(padded[ids] >= 0)
     return words, padded[ids[words], places], numbers
 
-# %% ../../nbs/constraint/rhymes.ipynb #8c9417e6
+# %% ../../nbs/constraint/rhymes.ipynb #a32bf476
 class Rhymer:
     """Sets of words by rhyme, perfect or slant."""
 
@@ -105,9 +105,9 @@ class Rhymer:
             words |= self.sounds.ids == self.sounds.values.get(ending, -1)
         return words
 
-    def partners(self, used: Sequence[Reading]) -> Words:
-        """The words that have the sound of the first of `used`, and repeat the head of none."""
-        words = self.sounding_like(used[:1])
-        for reading in used:
-            words &= self.heads.ids != self.heads.values.get(head(reading, self.slant), -1)
+    def echoing(self, readings: Sequence[Reading]) -> Words:
+        """The words that have the sound of one of `readings`, and the same consonants before it."""
+        words = np.zeros(len(self.heads.ids), bool)
+        for reading in readings:
+            words |= self.heads.ids == self.heads.values.get(head(reading, self.slant), -1)
         return words

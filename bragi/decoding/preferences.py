@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FINES', 'words_where', 'beat', 'is_awkward_end', 'line_end', 'late_mark', 'is_good_rhyme', 'rhyme_word', 'new_sound',
-           'mistaken', 'capital', 'poem_end']
+           'echo', 'mistaken', 'capital', 'poem_end']
 
 # %% ../../nbs/decoding/preferences.ipynb #8a2e7ee9
 from collections.abc import Callable
@@ -21,12 +21,13 @@ from ..verse.names import is_name
 from ..verse.stress import shape
 from ..verse.vocabulary import AWKWARD, zipf
 
-# %% ../../nbs/decoding/preferences.ipynb #5bf4649e
+# %% ../../nbs/decoding/preferences.ipynb #f9381f11
 FINES = {
     "beat": 2.5,  # good verse often does it, so a much likelier word should win
     "line_end": 8.0,  # nearly always a fault
     "rhyme_word": 4.0,
     "new_sound": 6.0,
+    "echo": 10.0,
     "late_mark": 6.0,
     "capital": 6.0,
     "mistaken": 5.0,  # nearly all of such a token's probability is for the word that it cannot be
@@ -126,6 +127,19 @@ def new_sound(proposal: Proposal) -> Floats:
         ]
         clashes[row] = closing[row] & plan.rhymer.sounding_like([*ends[-_EARSHOT:], *ahead])[offer.words[row]]
     return offer.gains(-FINES["new_sound"] * clashes)
+
+# %% ../../nbs/decoding/preferences.ipynb #777d2cef
+def echo(proposal: Proposal) -> Floats:
+    """Against a rhyme that repeats the consonants before its partner's sound as well."""
+    offer, plan = proposal.offer, proposal.constraint.plan
+    closing, echoes = offer.stops == proposal.counts, np.zeros(offer.words.shape, bool)
+    for row in np.flatnonzero((closing & _rhymed(proposal)).any(1)):
+        ends = proposal.states[row].progress.ends
+        group = plan.groups.get(plan.lines[len(ends)].group, [])
+        heard = [ends[line] for line in group if line < len(ends)]
+        heard += [end.reading for line in group if line > len(ends) and (end := plan.lines[line].end)]
+        echoes[row] = closing[row] & plan.rhymer.echoing(heard)[offer.words[row]]
+    return offer.gains(-FINES["echo"] * echoes)
 
 # %% ../../nbs/decoding/preferences.ipynb #048e4b9d
 def mistaken(proposal: Proposal) -> Floats:

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['Reader']
 
-# %% ../../nbs/decoding/reader.ipynb #fdbc95bf
+# %% ../../nbs/decoding/reader.ipynb #3f7237a4
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..constraint.automaton import Constraint
+from ..constraint.automaton import Constraint, forced_tokens
 from .ceilings import sent_to
 from .lineage import Particle
 from .resampling import Numbers
 from ..engines.protocol import Engine
 
-# %% ../../nbs/decoding/reader.ipynb #af1f3b8c
+# %% ../../nbs/decoding/reader.ipynb #3d6423a9
 _LONGEST_OPENING = 256  # forced tokens that are read with what is already written
 _LONGEST_RUN = 15  # forced tokens that are read in one step
 _MOST_LOGITS = 512  # rows of logits that a step may leave in memory
@@ -29,7 +29,7 @@ class Reader:
 
     def __init__(self, engine: Engine, constraint: Constraint, root: Particle, rows: int, room: int) -> None:
         self._engine, self._constraint, self._room = engine, constraint, room
-        forced = constraint.forced_tokens(root.state, min(_LONGEST_OPENING, room - 1))
+        forced = forced_tokens(constraint, root.state, min(_LONGEST_OPENING, room - 1))
         self._ahead = engine.start(rows, root.tokens + forced)[None, -1 - len(forced) :]  # (rows, steps, vocabulary)
         self._rows: Numbers = np.zeros(rows, np.int64)  # the engine's row for each draft
 
@@ -54,6 +54,6 @@ class Reader:
         """The tokens that each particle must write next, cut to the shortest run."""
         most, runs = min(_LONGEST_RUN, _MOST_LOGITS // len(particles) - 1, self._room - 1), []
         for particle in particles:
-            runs.append(self._constraint.forced_tokens(particle.state, most) if most > 0 else [])
+            runs.append(forced_tokens(self._constraint, particle.state, most) if most > 0 else [])
             most = len(runs[-1])
         return [run[:most] for run in runs]

@@ -46,7 +46,7 @@ def line_to_rewrite(constraint: Constraint, passage: range, weakest: int, attemp
     can_change = opener in passage and not plan.lines[opener].end
     return opener if can_change and attempt % 2 == 0 else weakest
 
-# %% ../../nbs/decoding/revision.ipynb #1034412b
+# %% ../../nbs/decoding/revision.ipynb #9415a15e
 _TRIED_FINE = 8.0  # nats
 
 
@@ -59,9 +59,7 @@ class Tried:
 
     def give_up(self, line: int, end: Reading, whole_sound: bool) -> None:
         rhymer = self._plan.rhymer
-        words = rhymer.sounding_like([end])
-        if not whole_sound:
-            words = words & ~rhymer.partners([end])
+        words = rhymer.sounding_like([end]) if whole_sound else rhymer.echoing([end])
         self._words[line] = words | self._words.get(line, False)
 
     def __call__(self, proposal: Proposal) -> Floats:

@@ -15,13 +15,14 @@ from .partners import Partners, opening_lines
 from .scorers import TokenScorer
 from ..errors import BragiError, number_from, strings
 
-# %% ../../nbs/decoding/taste.ipynb #da67dcb1
+# %% ../../nbs/decoding/taste.ipynb #096ae2d3
 PREFERENCES = (
     "beat",
     "line_end",
     "late_mark",
     "rhyme_word",
     "new_sound",
+    "echo",
     "mistaken",
     "capital",
     "poem_end",
@@ -49,7 +50,7 @@ class Taste:
             preferences=tuple(name for name in PREFERENCES if name in names),
         )
 
-# %% ../../nbs/decoding/taste.ipynb #0d1b8767
+# %% ../../nbs/decoding/taste.ipynb #02ce38e5
 def word_preferences(constraint: Constraint, names: Iterable[str] = PREFERENCES) -> dict[str, TokenScorer]:
     """Those of `names` that look at one word in its place, and matter for this form."""
     form, may_dangle = constraint.form, constraint.demands.allow_dangling
@@ -59,6 +60,7 @@ def word_preferences(constraint: Constraint, names: Iterable[str] = PREFERENCES)
         (preferences.late_mark, True),
         (preferences.rhyme_word, form.rhyme),
         (preferences.new_sound, form.rhyme),
+        (preferences.echo, form.rhyme),
         (preferences.mistaken, True),
         (preferences.capital, True),
     ]

@@ -14,7 +14,7 @@ from math import log10
 from ..errors import BragiError
 from .lexicon import Lexicon, LexiconLike, as_lexicon, fold
 from .names import is_offensive, is_unlisted
-from .rhyme import sound
+from .rhyme import RhymeKey, rhyme_keys
 from .stress import fits, shape
 from .text import clean
 from .words import read_words
@@ -90,12 +90,13 @@ AWKWARD = frozenset(
     there's that's let's who's what's oh ah quite even ever also does did been""".split()
 )
 
-# %% ../../nbs/verse/vocabulary.ipynb #2a8fe4d7
+# %% ../../nbs/verse/vocabulary.ipynb #6f86a512
 @lru_cache(maxsize=4)
-def _by_slant_sound(lexicon: Lexicon) -> dict[str, list[str]]:
+def _by_rhyme_key(lexicon: Lexicon, slant: bool) -> dict[RhymeKey, list[int]]:
     groups = defaultdict(list)
-    for word in writing_words(lexicon):
-        groups[sound(lexicon.readings(word)[0].phones).slant].append(word)
+    for rank, word in enumerate(writing_words(lexicon)):
+        for key in rhyme_keys(fold(word), lexicon.readings(word)[0].phones, slant):
+            groups[key].append(rank)
     return groups
 
 
@@ -106,13 +107,13 @@ def rhymes(
     lexicon = as_lexicon(lexicon)
     if not (read := read_words(clean(word), lexicon)):
         raise BragiError(f"{word!r} has no word to rhyme with.")
-    wanted = sound(read[-1].reading.phones)
+    groups, keys = _by_rhyme_key(lexicon, slant), rhyme_keys(read[-1].key, read[-1].reading.phones, slant)
+    ranks = sorted({rank for key in keys for rank in groups.get(key, ())})
     found = []
-    for other in _by_slant_sound(lexicon).get(wanted.slant, []):
+    for other in map(writing_words(lexicon).__getitem__, ranks):
         reading = lexicon.readings(other)[0]
         if (
             fold(other) != read[-1].key
-            and (slant or sound(reading.phones).perfect == wanted.perfect)
             and syllables in (None, reading.syllables)
             and (stress is None or fits(shape(other, reading.stress), stress))
         ):
