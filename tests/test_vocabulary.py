@@ -6,8 +6,8 @@ from bragi.verse.lexicon import DEFAULT_LEXICON
 from bragi.verse.names import is_name
 from bragi.verse.vocabulary import rhymes, writing_words
 
-OFFENSIVE = """sambo spastic midget midgets midget's slutty shithead bollocks arse dickhead wankers motherfuckers
-bullshitting gypsies redskins retarded dumbass pimping pornographic whitey honky hookers""".split()
+OFFENSIVE = """commies sambo spastic midget midgets midget's slutty shithead bollocks arse dickhead wankers
+motherfuckers bullshitting gypsies redskins retarded dumbass pimping pornographic whitey honky hookers""".split()
 INNOCENT = """class assess cocktail peacock cockpit cocked therapist grapes scraping spicy spiked shatter sussex essex
 title analysis button butter basement pansy swallow nook pixie spade god devil hell black queen tinker cracker cunning
 pricked shaggy hoe gay breast naked stupid slave spit raccoon cucumber document dickens""".split()
