@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'SHOTS', 'Order', 'order', 'settings_of', 'prompt_for', 'Desk', 'desk', 'compose', 'Population', 'sample']
 
-# %% ../nbs/composing.ipynb #381b564d
+# %% ../nbs/composing.ipynb #ba0e50a4
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -26,13 +26,14 @@ from .decoding.lineage import Particle, Written, written
 from .decoding.particles import Job, Search, best
 from .decoding.recorder import Recorder
 from .decoding.resampling import Floats
-from .decoding.revision import LineJudge, Patience, remembering, revised
+from .decoding.revision import Patience, revised
 from .decoding.sampling import Sampling
 from .decoding.scorers import Scorer, TokenScorer, WordScorer, named_scorers
+from .decoding.sense import LineJudge, Sense, remembering
 from .decoding.taste import OWN_NAMES, PREFERENCES, Taste, own_scorers
 from .decoding.watching import Status, watching
 from .engines.choice import free_rows, open_engine
-from .errors import BragiError, FormError, OffFormError, strings, whole
+from .errors import BragiError, FormError, OffFormError, whole
 from .loading import context_window
 from .poem import Poem
 from .prompts import topic_prompt, trained_prompt
@@ -113,7 +114,7 @@ def settings_of(order: Order) -> dict[str, Any]:
     settings |= {"scorers": list(order.scorers)} if order.scorers else {}
     return settings | {name: getattr(order, name) for name in optional if getattr(order, name) is not None}
 
-# %% ../nbs/composing.ipynb #61dde5cc
+# %% ../nbs/composing.ipynb #e5268cce
 _MAX_TOPIC = 2000  # characters
 _WINDOW_FOR_EXAMPLES = 1024  # tokens
 SHOTS = {"unrhymed": 2, "rhymed": 3}  # examples; each takes as long to read as a step of a wide search
@@ -128,13 +129,13 @@ def prompt_for(author: Author, topic: str | None, form: Form, demands: Demands, 
             raise BragiError("literary_device cannot be honoured: this model's corpus had no devices.")
         if topic and "topic" not in trained_on:
             warnings.warn("This model's corpus had no topics, so the topic only nudges its words.", stacklevel=2)
-        return trained_prompt(trained_on, form, topic, literary_device)
+        return trained_prompt(trained_on, form, topic, literary_device, author.tokenizer)
     if not (topic and topic.strip()):
         raise BragiError("topic is empty. Say what the poem is about, or give a prompt.")
     shots = SHOTS["rhymed" if form.rhyme else "unrhymed"] * (context_window(author.model) >= _WINDOW_FOR_EXAMPLES)
     return topic_prompt(author.tokenizer, topic, form, demands, literary_device, shots)
 
-# %% ../nbs/composing.ipynb #94f941e0
+# %% ../nbs/composing.ipynb #b9244f4e
 @dataclass(frozen=True)
 class Desk:
     """All that the searches of one call share."""
@@ -145,10 +146,10 @@ class Desk:
     examples: Sequence[int]  # the prompt's tokens, if it is bragi's and must not be copied
     job: Job
 
-    def scorers(self, populations: int, judge: LineJudge | None = None) -> dict[str, TokenScorer]:
+    def scorers(self, populations: int) -> dict[str, TokenScorer]:
         """bragi's scorers and the user's, fresh for a batch."""
         wanted = [*re.findall(r"[^\W\d_]+", self.order.topic or ""), *self.order.demands.require]
-        own = own_scorers(self.order.taste, self.job.constraint, populations, wanted, self.examples, judge)
+        own = own_scorers(self.order.taste, self.job.constraint, populations, wanted, self.examples)
         return own | {name: WordScorer(name, scorer) for name, scorer in self.order.scorers.items()}
 
     def poem(self, draft: Written) -> Poem:
@@ -177,13 +178,13 @@ def desk(author: Author, order: Order) -> Iterator[Desk]:
         job = Job(engine, constraint, order.sampling, room, Recorder() if order.trace else None)
         yield Desk(author, order, prompt, tokens if order.prompt is None else (), job)
 
-# %% ../nbs/composing.ipynb #c618a877
+# %% ../nbs/composing.ipynb #f7add382
 def _write(
     desk: Desk, judge: LineJudge | None, on_step: Callable[[Search], object], randoms: Sequence[np.random.Generator]
 ) -> list[Written]:
-    job, patience, scorers = desk.job, desk.order.patience, desk.scorers(len(randoms), judge)
+    job, patience, scorers = desk.job, desk.order.patience, desk.scorers(len(randoms))
     if judge and patience:
-        found = [revised(job, scorers, random, judge, patience, on_step) for random in randoms]
+        found = [revised(job, scorers, random, Sense(judge), patience, on_step) for random in randoms]
     else:
         found = [best(finished) if finished else None for finished in Search(job, scorers, randoms).run(on_step)]
     return [written(_not_vetoed(particle, desk.order), job.constraint, job.recorder) for particle in found]
@@ -192,8 +193,8 @@ def _write(
 def _not_vetoed(particle: Particle | None, order: Order) -> Particle:
     if particle is None:
         raise OffFormError(
-            f"Every draft was vetoed by a scorer ({', '.join(map(repr, order.scorers))}). Use more particles or a finite"
-            " fine; or, for a rule about words alone, words=."
+            f"Every draft was vetoed by a scorer ({', '.join(map(repr, order.scorers))}). Use more particles or a"
+            " finite fine; or, for a rule about words alone, words=."
         )
     return particle
 

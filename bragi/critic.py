@@ -6,7 +6,7 @@
 __all__ = ['ENCODER', 'LAYERS', 'LinePair', 'without_mark', 'Encoded', 'encode', 'pooled', 'load_encoder', 'Critic',
            'default_critic']
 
-# %% ../nbs/critic.ipynb #1be7c766
+# %% ../nbs/critic.ipynb #4ca4ecef
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -21,6 +21,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenize
 
 from .errors import BragiError
 from .loading import hub_options
+from .progress import own_bars
 
 # %% ../nbs/critic.ipynb #19cd8d1d
 ENCODER, LAYERS = "FacebookAI/roberta-base", 8  # the later layers judged no better, and cost half as much again
@@ -59,21 +60,22 @@ def pooled(hidden: Tensor, own: Tensor) -> Tensor:
     last = hidden[torch.arange(len(own)), own.cumsum(1).argmax(1)]
     return torch.cat([mean, last], 1)
 
-# %% ../nbs/critic.ipynb #b309a9ad
+# %% ../nbs/critic.ipynb #afbda762
 def load_encoder() -> tuple[nn.Module, PreTrainedTokenizerBase]:
     """The first `LAYERS` of the encoder, as published, and its tokenizer."""
     options = hub_options(ENCODER, {"local_files_only": False})
     try:
-        encoder = AutoModelForMaskedLM.from_pretrained(ENCODER, use_safetensors=True, **options).base_model
-        tokenizer = AutoTokenizer.from_pretrained(ENCODER, local_files_only=options["local_files_only"])
+        with own_bars():
+            encoder = AutoModelForMaskedLM.from_pretrained(ENCODER, use_safetensors=True, **options).base_model
+            tokenizer = AutoTokenizer.from_pretrained(ENCODER, local_files_only=options["local_files_only"])
     except OSError as error:
         raise BragiError(f"The critic needs {ENCODER}, which could not be downloaded. Check the network.") from error
     del encoder.encoder.layer[LAYERS:]
     return encoder.eval(), tokenizer
 
-# %% ../nbs/critic.ipynb #9375e20c
+# %% ../nbs/critic.ipynb #4365242c
 _BATCH = 32
-_FLOOR = 1e-3  # the critic is wrong more often than this, so it is never surer
+_CALIBRATION = 0.65, -0.19  # training leaves it too sure; this slope and offset fit 1,452 lines that it never saw
 
 
 class Critic:
@@ -92,14 +94,14 @@ class Critic:
     @torch.inference_mode()
     def __call__(self, pairs: Sequence[LinePair]) -> NDArray[np.float64]:
         """For each line, given with the one before it, the chance that it is sound."""
-        chances, order = np.zeros(len(pairs)), np.argsort([len(before + line) for before, line in pairs], stable=True)
+        odds, order = np.zeros(len(pairs)), np.argsort([len(before + line) for before, line in pairs], stable=True)
         for start in range(0, len(pairs), _BATCH):
             places = order[start : start + _BATCH]
             encoded = encode(self._tokenizer, [pairs[place] for place in places])
             ids, attention, own = (tensor.to(self._weight.device) for tensor in encoded)
             features = pooled(self._encoder(ids, attention).last_hidden_state, own)
-            chances[places] = nn.functional.linear(features, self._weight, self._bias)[:, 0].sigmoid().cpu().numpy()
-        return chances.clip(_FLOOR, 1 - _FLOOR)
+            odds[places] = nn.functional.linear(features, self._weight, self._bias)[:, 0].cpu().numpy()
+        return 1 / (1 + np.exp(-np.polyval(_CALIBRATION, odds)))
 
     def lines(self, text: str) -> list[float]:
         """The chance that each line of `text` is sound."""

@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = ['PREFERENCES', 'OWN_NAMES', 'Taste', 'word_preferences', 'own_scorers']
 
-# %% ../../nbs/decoding/taste.ipynb #da67aeae
+# %% ../../nbs/decoding/taste.ipynb #e244591d
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..constraint.automaton import Constraint
 from . import preferences, wording
 from .partners import Partners, opening_lines
-from .revision import LineJudge, sense
 from .scorers import TokenScorer
 from ..errors import BragiError, number_from, strings
 
-# %% ../../nbs/decoding/taste.ipynb #da67dcb1
+# %% ../../nbs/decoding/taste.ipynb #096ae2d3
 PREFERENCES = (
     "beat",
     "line_end",
     "late_mark",
     "rhyme_word",
     "new_sound",
+    "echo",
     "mistaken",
     "capital",
     "poem_end",
@@ -50,7 +50,7 @@ class Taste:
             preferences=tuple(name for name in PREFERENCES if name in names),
         )
 
-# %% ../../nbs/decoding/taste.ipynb #0d1b8767
+# %% ../../nbs/decoding/taste.ipynb #02ce38e5
 def word_preferences(constraint: Constraint, names: Iterable[str] = PREFERENCES) -> dict[str, TokenScorer]:
     """Those of `names` that look at one word in its place, and matter for this form."""
     form, may_dangle = constraint.form, constraint.demands.allow_dangling
@@ -60,28 +60,26 @@ def word_preferences(constraint: Constraint, names: Iterable[str] = PREFERENCES)
         (preferences.late_mark, True),
         (preferences.rhyme_word, form.rhyme),
         (preferences.new_sound, form.rhyme),
+        (preferences.echo, form.rhyme),
         (preferences.mistaken, True),
         (preferences.capital, True),
     ]
     return {scorer.__name__: scorer for scorer, matters in matter if matters and scorer.__name__ in names}
 
-# %% ../../nbs/decoding/taste.ipynb #3978752b
+# %% ../../nbs/decoding/taste.ipynb #35229601
 def own_scorers(
     taste: Taste,
     constraint: Constraint,
     populations: int,
     wanted: Sequence[str] = (),
     examples: Sequence[int] = (),
-    judge: LineJudge | None = None,
 ) -> dict[str, TokenScorer]:
-    """bragi's scorers for a batch of `populations`. `wanted` are the topic's words, and `examples` the prompt's tokens."""
+    """Scorers for a batch of `populations`. `wanted` are the topic's words, and `examples` the prompt's tokens."""
     speller, scorers = constraint.index.speller, word_preferences(constraint, taste.preferences)
     if "poem_end" in taste.preferences:
         scorers["poem_end"] = preferences.poem_end
     if "partners" in taste.preferences and opening_lines(constraint):
         scorers["partners"] = Partners(constraint, populations)
-    if "sense" in taste.preferences and judge:
-        scorers["sense"] = sense(judge)
     if taste.repetition:
         scorers["repetition"] = wording.repetition(speller, taste.repetition)
         scorers["copying"] = wording.copying(examples, taste.repetition)

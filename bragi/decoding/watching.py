@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['Status', 'Watcher', 'watching']
 
-# %% ../../nbs/decoding/watching.ipynb #b4264675
+# %% ../../nbs/decoding/watching.ipynb #b81f95e6
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tqdm.auto import tqdm
-
 from .lineage import Written, syllables_written, written
 from .particles import Job, Search
+from ..progress import progress_bar
 from ..verse.form import Form
 
 # %% ../../nbs/decoding/watching.ipynb #280f3f2b
@@ -24,7 +23,7 @@ class Status(NamedTuple):
     best: Callable[[], Written]
     finished: bool = False
 
-# %% ../../nbs/decoding/watching.ipynb #a2591704
+# %% ../../nbs/decoding/watching.ipynb #5c389b82
 class Watcher:
     """Tells a progress bar and `on_step` how a call is going. `done` holds the finished poems."""
 
@@ -54,8 +53,5 @@ class Watcher:
 @contextmanager
 def watching(job: Job, n: int, progress: bool | None, on_step: Callable[[Status], object] | None) -> Iterator[Watcher]:
     """A watcher for `n` poems. With `progress=None`, the bar shows after three seconds."""
-    total, hidden = n * sum(job.constraint.form.counts), None if progress is None else not progress
-    with tqdm(
-        total=total, unit=" syllables", disable=hidden, delay=0 if progress else 3, leave=False, miniters=0
-    ) as bar:
+    with progress_bar(total=n * sum(job.constraint.form.counts), unit=" syllables", show=progress, miniters=0) as bar:
         yield Watcher(job, bar, on_step)

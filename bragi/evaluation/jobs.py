@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plain', 'name_of', 'Method', 'takes', 'as_methods', 'model_fingerprint', 'Job']
 
-# %% ../../nbs/evaluation/jobs.ipynb #9ac7aef1
+# %% ../../nbs/evaluation/jobs.ipynb #f8256cce
 import hashlib
 import inspect
 import json
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from .. import __version__
 from ..composing import order
 from ..constraint.demands import initials, on_sources
+from ..engines.conversion import int8_forward
 from ..errors import BragiError, strings
 from .decoders import DECODERS, Decoder, composer
 from .fingerprint import fingerprint, identity
@@ -108,11 +109,11 @@ def as_methods(decoders: Any, forms: Iterable[Form]) -> list[Method]:
     named = decoders if isinstance(decoders, Mapping) else {name: name for name in strings(plain(decoders), "decoders")}
     return [_method(plain(name), given, forms) for name, given in named.items()]
 
-# %% ../../nbs/evaluation/jobs.ipynb #588c3303
+# %% ../../nbs/evaluation/jobs.ipynb #05131e61
 def model_fingerprint(g: MetricGenerator) -> str:
     """A fingerprint of the model and tokenizer that `g` writes with."""
     if isinstance(g.model, nn.Module) or not hasattr(g.model, "path"):
-        return fingerprint([g.model, g.tokenizer])
+        return fingerprint([g.model, g.tokenizer, int8_forward(g.model) is not None])
     with Path(g.model.path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]
 

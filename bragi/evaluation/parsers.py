@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARSERS', 'Parse', 'score_parser', 'score_parsers', 'main']
 
-# %% ../../nbs/evaluation/parsers.ipynb #5ff5358e
+# %% ../../nbs/evaluation/parsers.ipynb #63528782
 import argparse
 import json
 import time
@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from ..errors import BragiError
+from ..progress import progress_bar
 from ..verse.scansion import scan
 from ..verse_parsers import poesy_poem
 
-# %% ../../nbs/evaluation/parsers.ipynb #e774935a
+# %% ../../nbs/evaluation/parsers.ipynb #37c974ca
 class Parse(NamedTuple):
     """What a parser says of each line."""
 
@@ -65,7 +65,7 @@ def score_parser(name: str, lines: list[dict[str, Any]], stanzas: list[dict[str,
     counts = stresses = 0
     aligned: list[bool] = []
     started = time.perf_counter()
-    for rows in tqdm(poems.values(), f"{name}: scansion", disable=None, leave=False):
+    for rows in progress_bar(poems.values(), f"{name}: scansion"):
         found = parse("\n".join(row["text"] for row in rows), True)
         counts += sum(count == row["syllables"] for count, row in zip(found.syllables, rows))
         stresses += sum(a == b for marks, row in zip(found.stress, rows) for a, b in zip(marks, row["stress"]))
@@ -77,7 +77,7 @@ def score_parser(name: str, lines: list[dict[str, Any]], stanzas: list[dict[str,
         ]
     seconds = time.perf_counter() - started
     agreed = claimed = 0
-    for row in tqdm([row for row in stanzas if len(row["lines"]) <= 14], f"{name}: rhyme", disable=None, leave=False):
+    for row in progress_bar([row for row in stanzas if len(row["lines"]) <= 14], f"{name}: rhyme"):
         ours, theirs = _pairs(parse("\n".join(row["lines"]), False).rhyme), _pairs(row["scheme"])
         agreed, claimed = agreed + len(ours & theirs), claimed + len(ours) + len(theirs)
     return {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_sweep']
 
-# %% ../../nbs/evaluation/sweep.ipynb #640e7613
+# %% ../../nbs/evaluation/sweep.ipynb #c4cb366b
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -22,7 +22,6 @@ import pandas as pd
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object, parse_flag_from_env
-from tqdm.auto import tqdm
 
 from .. import __version__
 from ..constraint.index import word_index
@@ -36,6 +35,7 @@ from .results import load_results
 from ..logit_warpers import as_forms
 from ..metric_generator import MetricGenerator
 from ..poem import Poem
+from ..progress import progress_bar
 from ..settings import load_settings
 from ..verse.form import Form
 
@@ -99,7 +99,7 @@ def _finish(job: Job, saved: Row | None, models: _Models, gauges: Sequence[Gauge
         if changed:
             save(row)
 
-# %% ../../nbs/evaluation/sweep.ipynb #b242f666
+# %% ../../nbs/evaluation/sweep.ipynb #169cda95
 def _work(
     jobs: Sequence[Job], models: _Models, gauges: Sequence[Gauge], folder: str | Path, world: PartialState
 ) -> list[str]:
@@ -109,8 +109,9 @@ def _work(
         saved = read_rows(folder)
         revision = 1 + max((row.get("revision", 0) for row in saved.values()), default=0)
         world.wait_for_everyone()  # all must read the folder before any adds to it
-        hidden = None if world.is_main_process else True
-        for place, key in tqdm(mine.items(), "Sweep", unit=" poems", disable=hidden, delay=1, leave=False):
+        for place, key in progress_bar(
+            mine.items(), "Sweep", unit=" poems", show=None if world.is_main_process else False
+        ):
             _finish(jobs[place], saved.get(key), models, gauges, lambda row: append(row | {"revision": revision}))
     return [key for _, key in sorted(gather_object(list(mine.items())))]
 

@@ -46,7 +46,7 @@ class _Buffer:
             shape = rows, heads, place + 1, size
             self._views[place] = slot, keys.as_strided(shape, strides), values.as_strided(shape, strides)
 
-# %% ../../nbs/model/cache.ipynb #c0909d71
+# %% ../../nbs/model/cache.ipynb #6540c7db
 _T = TypeVar("_T")
 
 
@@ -111,14 +111,6 @@ class LayerKeyValueCache(DynamicLayer):
     def _is_cut_from(self, buffer: _Buffer) -> bool:
         """Whether `keys` is still a view of the buffer, as it is after cropping."""
         return self.keys.data_ptr() == buffer.states.data_ptr() and self.keys.stride() == buffer.states.stride()[1:]
-
-    def move_rows(self, sources: Tensor, targets: Tensor, rows: int, start: int) -> None:
-        """Copy some rows over others in place, from token `start` on, and keep the first `rows`."""
-        if len(sources):
-            sources, targets = sources.to(self.keys.device), targets.to(self.keys.device)
-            for states in (self.keys[:, :, start:], self.values[:, :, start:]):
-                states.index_copy_(0, targets, states.index_select(0, sources))
-        self.keys, self.values = self.keys[:rows], self.values[:rows]
 
 
 class KeyValueCache(Cache):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Example', 'Problem', 'Corpus', 'load_corpus']
 
-# %% ../../nbs/training/corpus.ipynb #0628186f
+# %% ../../nbs/training/corpus.ipynb #e254cd60
 import hashlib
 import json
 import re
@@ -16,9 +16,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm.auto import tqdm
-
 from ..errors import BragiError, number_from, whole
+from ..progress import progress_bar
 from ..prompts import trained_prompt
 from .split import Splitter, split, split_by_opening
 from ..verse.form import Form
@@ -199,7 +198,7 @@ def _reported_problems(poems: Sequence[_Poem]) -> list[Problem]:
         )
     return problems
 
-# %% ../../nbs/training/corpus.ipynb #527e6c7f
+# %% ../../nbs/training/corpus.ipynb #930cdcb6
 def load_corpus(
     source: Any,
     columns: Mapping[str, str] | None = None,
@@ -213,7 +212,7 @@ def load_corpus(
     """
     share, max_lines = number_from(validation, "validation", 0, 0.9), whole(max_lines, "max_lines")
     lexicon = as_lexicon(lexicon)
-    rows = tqdm(_rows(source), "Reading poems", unit=" poems", disable=None, delay=2, leave=False)
+    rows = progress_bar(_rows(source), "Reading poems", unit=" poems")
     everything = [_poem(where, row, columns or {}, max_lines, lexicon) for where, row in rows]
     in_folder = isinstance(source, str | Path) and Path(source).is_dir()
     poems = [_as_verse(poem) for poem in everything] if in_folder else everything
