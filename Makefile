@@ -34,7 +34,9 @@ docs: .venv/ready
 check-docs: .venv/ready
 	$(BIN)/python .ci/docs.py --check
 
+# The engines are timed against llama.cpp, which takes some minutes to compile the first time.
 bench: .venv/ready
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock llama-cpp-python gguf
 	$(BIN)/python -m bragi.evaluation.benchmark
 
 .venv/ready: requirements.lock pyproject.toml

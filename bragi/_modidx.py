@@ -662,6 +662,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'bragi/engines/cached.py'),
                                       'bragi.engines.cached.CachedEngine.step': ( 'engines/cached.html#cachedengine.step',
                                                                                   'bragi/engines/cached.py'),
+                                      'bragi.engines.cached._empty_cache': ('engines/cached.html#_empty_cache', 'bragi/engines/cached.py'),
                                       'bragi.engines.cached._stale_after': ('engines/cached.html#_stale_after', 'bragi/engines/cached.py'),
                                       'bragi.engines.cached._tensors': ('engines/cached.html#_tensors', 'bragi/engines/cached.py'),
                                       'bragi.engines.cached.state_bytes': ('engines/cached.html#state_bytes', 'bragi/engines/cached.py')},

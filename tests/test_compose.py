@@ -248,12 +248,6 @@ def test_top_p_keeps_only_the_likeliest(llama):
     assert narrow.text == greedy.text != llama.compose("rain", [6], particles=1, top_p=0.99, top_k=4096)[0].text
 
 
-def test_a_device_map_with_offloading(llama, llama_folder, tmp_path):
-    places = {"model": "cpu", "lm_head": "disk"}
-    g = MetricGenerator.from_pretrained(llama_folder, device_map=places, offload_folder=tmp_path)
-    assert g.compose("rain", "haiku")[0].text == llama.compose("rain", "haiku")[0].text
-
-
 def test_settings_and_the_command_line(llama_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "settings.ini").write_text(f"[bragi]\nmodel = {llama_folder}\nparticles = 3\nseed = 7")

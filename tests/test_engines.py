@@ -72,7 +72,7 @@ def assert_steps_as_a_full_pass(model, engine, prompt, atol=ATOL):
         by_length.setdefault(len(text), []).append((logits, text))
     for logits, texts in (zip(*pairs) for pairs in by_length.values()):
         expected = model(input_ids=torch.tensor(texts, device=DEVICE), use_cache=False).logits[:, -1].float()
-        torch.testing.assert_close(torch.stack(logits), expected, atol=atol, rtol=0)
+        torch.testing.assert_close(torch.stack(logits).to(expected), expected, atol=atol, rtol=0)
 
 
 def assert_chosen_engine_is_right(model, kind, prompt=(3, 4, 5), atol=ATOL):
@@ -82,7 +82,7 @@ def assert_chosen_engine_is_right(model, kind, prompt=(3, 4, 5), atol=ATOL):
 
 
 @pytest.mark.parametrize("kind", [sharing, replaying])
-@pytest.mark.parametrize("family", [name for name, known in FAMILIES.items() if Trait.PLAIN_ATTENTION in known])
+@pytest.mark.parametrize("family", [name for name, known in FAMILIES.items() if Trait.FIXED_STEP in known])
 def test_plain_families(family, kind):
     model = small_model(family, **({"sliding_window": None} if family == "mistral" else {}))
     prompt = random.Random(0).choices(range(3, 64), k=125)  # so that a batch of 128 is outgrown
@@ -185,6 +185,14 @@ def test_what_a_replay_would_miss_is_not_replayed():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     assert replay_key(small_model("llama", rope_parameters=rope)) is None
     assert replay_key(small_model("gemma", use_bidirectional_attention=True)) is None
+
+
+def test_a_device_map_with_offloading(llama, llama_folder, tmp_path):
+    places = {"model": "cpu", "lm_head": "disk"}
+    g = MetricGenerator.from_pretrained(llama_folder, device_map=places, offload_folder=tmp_path)
+    with open_engine(g.model, [3, 4, 5], 2, 5) as engine:
+        assert_steps_as_a_full_pass(llama.model, engine, [3, 4, 5])
+    assert scan(g.compose("rain", [3])[0].text).syllables == [3]
 
 
 @needs_cuda

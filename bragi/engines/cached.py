@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['state_bytes', 'CachedEngine']
 
-# %% ../../nbs/engines/cached.ipynb #c0949b19
+# %% ../../nbs/engines/cached.ipynb #2c810a97
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import torch
@@ -37,13 +37,20 @@ def state_bytes(cache: DynamicCache, growth: float) -> int:
         if tensor.ndim  # not a counter
     )
 
+# %% ../../nbs/engines/cached.ipynb #5bf8c63d
+def _empty_cache(config: Any) -> DynamicCache:
+    if hasattr(config, "decoder_layers"):
+        config = copy(config)
+        config.num_hidden_layers = config.decoder_layers
+    return DynamicCache(config=config)
+
 # %% ../../nbs/engines/cached.ipynb #b5bce138
 def _stale_after(model: Any) -> int | None:
     if rope_type(model) != "longrope":
         return None
     return model.config.get_text_config().rope_parameters["original_max_position_embeddings"]
 
-# %% ../../nbs/engines/cached.ipynb #88c6591c
+# %% ../../nbs/engines/cached.ipynb #ef0639ba
 class CachedEngine:
     """An `Engine` that gives each row its own copy of the model's cache. `room` is the tokens to expect."""
 
@@ -58,7 +65,7 @@ class CachedEngine:
 
     def _read_from(self, position: int, last: int) -> Tensor:
         if position == 0:
-            self._cache = DynamicCache(config=self._config)
+            self._cache = _empty_cache(self._config)
         name = "cache" if "cache" in self._run.parameters else "past_key_values"  # transformers is renaming it
         inputs = {name: self._cache, "use_cache": True}
         if "position_ids" in self._run.parameters:

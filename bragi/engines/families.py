@@ -14,29 +14,47 @@ import torch
 from torch import nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-# %% ../../nbs/engines/families.ipynb #5a8f6810
+# %% ../../nbs/engines/families.ipynb #c8872b0a
 class Trait(Flag):
     """Something that an engine may assume about a family."""
 
     CACHE = auto()  # its cache can be copied, reordered and continued
     PLAIN_ATTENTION = auto()  # scaled dot products, through transformers' interface
+    FIXED_STEP = auto()  # a step launches the same kernels whatever its tokens, so it can be recorded
     GROUPED_HEADS = auto()  # it heeds `num_key_value_heads` and `head_dim`
     PLAIN_NORM = auto()  # its RMSNorm is PyTorch's
     WHOLE_ROTARY = auto()  # every layer turns the whole of each head by its position
     LLAMA_LAYERS = auto()  # it computes just what LLaMA does, apart from biases and norms on queries and keys
 
-# %% ../../nbs/engines/families.ipynb #946e5866
+# %% ../../nbs/engines/families.ipynb #47b9b6bd
+_CACHE_ONLY = """
+afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bamba bart beam bert bert-generation big_bird bigbird_pegasus
+biogpt bitnet blenderbot blenderbot-small bloom bragi codegen cohere2 cohere2_moe ctrl cwm dbrx deepseek_v2
+deepseek_v3 deepseek_v32 deepseek_v4 diffllama doge dots1 electra emu3_text_model ergo ernie ernie4_5 ernie4_5_moe
+exaone exaone4 exaone_moe falcon falcon_h1 falcon_mamba flex_olmo flint fuyu gemma2 gemma3 gemma3_text gemma3n_text
+gemma4 gemma4_text gemma4_unified gemma4_unified_text git glm glm4_moe glm4_moe_lite glm_moe_dsa got_ocr2 gpt_bigcode
+gpt_neo gpt_neox_japanese gpt_oss gptj granite_swa granitemoe_swa granitemoehybrid granitemoeshared helium hrm_text
+hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4 hyperclovax inkling_text internlm3 iquestcoder jais2 jamba jetmoe kolibri1
+laguna lara_mini lfm2 lfm2_moe lfm3 llama4_text longcat_flash mamba mamba2 marian mbart megatron-bert mellum
+mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mllama_text_model
+modernbert-decoder moss_transcribe_diarize mpt mvp nanochat nemotron nemotron_h olmo3 olmo_hybrid opt param2moe
+pegasus persimmon phi4_multimodal phimoe plbart qwen3_5_moe_text qwen3_5_text qwen3_next qwen4_moe_text qwen4_text
+rembert roformer sarvam_mla sarvam_moe seed_oss solar_open stablelm trocr vaultgemma whisper xglm youtu
+"""
+_SHARED_ONLY = "cohere glm4 granite granitemoe mixtral olmo olmoe phi3 qwen2_moe qwen3_moe starcoder2"
+
+# %% ../../nbs/engines/families.ipynb #413711fe
 _PLAIN = Trait.CACHE | Trait.PLAIN_ATTENTION
-_GROUPED = _PLAIN | Trait.GROUPED_HEADS
-_LLAMA = _GROUPED | Trait.PLAIN_NORM | Trait.WHOLE_ROTARY | Trait.LLAMA_LAYERS
-_CACHE_ONLY = """bloom bragi gemma2 mamba opt"""
+_REPLAYED = _PLAIN | Trait.FIXED_STEP | Trait.GROUPED_HEADS
+_LLAMA = _REPLAYED | Trait.PLAIN_NORM | Trait.WHOLE_ROTARY | Trait.LLAMA_LAYERS
 
 FAMILIES: dict[str, Trait] = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], _LLAMA),
-    **dict.fromkeys(["olmo2", "smollm3"], _GROUPED | Trait.PLAIN_NORM),
-    "gemma": _GROUPED | Trait.WHOLE_ROTARY,
-    "phi": _GROUPED,
-    **dict.fromkeys(["gpt2", "gpt_neox"], _PLAIN),
+    **dict.fromkeys(["olmo2", "smollm3"], _REPLAYED | Trait.PLAIN_NORM),
+    "gemma": _REPLAYED | Trait.WHOLE_ROTARY,
+    "phi": _REPLAYED,
+    **dict.fromkeys(["gpt2", "gpt_neox"], _PLAIN | Trait.FIXED_STEP),
+    **dict.fromkeys(_SHARED_ONLY.split(), _PLAIN | Trait.GROUPED_HEADS),
     **dict.fromkeys(_CACHE_ONLY.split(), Trait.CACHE),
 }
 
@@ -87,7 +105,7 @@ def rope_type(model: Any) -> str:
     """How the model's rotary positions are scaled."""
     return (getattr(model.config.get_text_config(), "rope_parameters", None) or {}).get("rope_type", "default")
 
-# %% ../../nbs/engines/families.ipynb #c3137714
+# %% ../../nbs/engines/families.ipynb #25a2faba
 def _is_stock(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a module runs only the libraries' code, on ordinary weights that are all alike."""
     code = module, *module._forward_hooks.values(), *module._forward_pre_hooks.values()
@@ -101,7 +119,7 @@ def is_unaltered(model: Any) -> bool:
     device, dtype = model.device, model.dtype
     if not has_plain_attention(model) or "dynamic" in rope_type(model) or torch.is_autocast_enabled(device.type):
         return False
-    return all(_is_stock(module, device, dtype) for module in model.modules())
+    return Trait.FIXED_STEP in traits(model) and all(_is_stock(module, device, dtype) for module in model.modules())
 
 # %% ../../nbs/engines/families.ipynb #fff2a685
 def cache_shape(config: Any, rows: int, capacity: int) -> torch.Size:
@@ -111,7 +129,10 @@ def cache_shape(config: Any, rows: int, capacity: int) -> torch.Size:
     size = own.get("head_dim") or config.hidden_size // config.num_attention_heads
     return torch.Size([config.num_hidden_layers, 2, rows, heads, capacity, size])
 
-# %% ../../nbs/engines/families.ipynb #34b2a06e
+# %% ../../nbs/engines/families.ipynb #ba5fe8ef
 def context_window(model: Any) -> int:
     """The most tokens that `model` can read."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    config, names = model.config.get_text_config(), ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    window = next((size for name in names if (size := getattr(config, name, None) or 0) > 0), 2**31)
+    virtual = [getattr(adapter, "num_virtual_tokens", 0) for adapter in getattr(model, "peft_config", {}).values()]
+    return window - max(virtual, default=0)
