@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .verse.form import Form
 
-# %% ../nbs/examples.ipynb #618c97f0
+# %% ../nbs/examples.ipynb #79e36f0a
 _VERSES = {
     "a heron": "A gray heron waits,\nSo still the minnows forget.\nThen the water breaks.",
     "an old bridge": """The old bridge leans with age,
@@ -51,8 +51,8 @@ _VERSES = {
         We stand and watch it as it pulls away.
         It takes our letters and our fish to sell,
         And brings us back a little news to tell.""",
-    "a puddle": """There's a puddle in the street.
-        I can feel it with my feet.
+    "a puddle": """Puddles shine along the street.
+        I can feel them with my feet.
         Mother says to go around,
         But I like the splashing sound.""",
     "a scarecrow": """All day long he guards the wheat,

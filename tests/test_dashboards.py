@@ -7,7 +7,7 @@ import ipywidgets
 import pandas as pd
 import pytest
 
-from bragi import Form, MetricGenerator
+from bragi import Form, MetricGenerator, Poem
 from bragi.dashboards import LiveView, Studio, TraceExplorer
 from bragi.decoding.trace import Generation
 from bragi.plots import plot_ancestry, plot_budget, plot_deviations

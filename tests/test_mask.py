@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from bragi import BragiError, Form, Lexicon, rhymes, scan
-from bragi.constraint.automaton import Constraint, masks
+from bragi.constraint.automaton import Constraint, forced_tokens, masks
 from bragi.constraint.demands import Demands
 from bragi.constraint.reasons import ban_reason
 from bragi.constraint.table import kind, plain_entry
@@ -193,7 +193,7 @@ def walk(constraint, random):
     states = [constraint.start]
     while not states[-1].done:
         allowed = masks([constraint], states[-1:], len(constraint.index.speller.pieces))[0].nonzero()[0].tolist()
-        forced = constraint.forced_tokens(states[-1], 1)
+        forced = forced_tokens(constraint, states[-1], 1)
         assert forced == (allowed if len(allowed) == 1 and allowed != constraint.end_tokens else [])
         states.append(constraint.after(states[-1], random.choice(allowed)))
     return constraint.text(states[-1]), states

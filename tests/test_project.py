@@ -11,8 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = """errors memory progress storage verse settings verse_parsers constraint model transformer engines loading
-critic decoding logit_warpers poem chat examples prompts author composing continuing metric_generator plots training dashboards
-evaluation __main__""".split()
+critic decoding logit_warpers poem chat examples prompts author composing continuing metric_generator plots training
+dashboards evaluation __main__""".split()
 MODULES = [path for path in sorted((ROOT / "bragi").rglob("*.py")) if path.name not in ("__init__.py", "_modidx.py")]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .revision import Patience
 from ..errors import BragiError
 
-# %% ../../nbs/decoding/effort.ipynb #b24657ae
+# %% ../../nbs/decoding/effort.ipynb #edad1e31
 class Effort(NamedTuple):
     """The width of a search, and its patience. With no patience, there is no critic either."""
 
@@ -21,8 +21,8 @@ class Effort(NamedTuple):
 
 EFFORTS = {  # for a form with no rhyme, and for one with
     "low": (Effort(16), Effort(16)),
-    "normal": (Effort(16), Effort(64, Patience(retries=2, content=0.7))),
-    "high": (Effort(64, Patience(retries=2, content=0.8)), Effort(160, Patience(retries=5, content=0.85))),
+    "normal": (Effort(16), Effort(96, Patience(retries=3, content=0.88))),
+    "high": (Effort(96, Patience(retries=3, content=0.88)), Effort(224, Patience(retries=6, content=0.93))),
 }
 
 

@@ -35,14 +35,15 @@ def _answers(constraint: Constraint, lines: set[int]) -> tuple[Numbers, Numbers]
     words, first = np.unique(index.owners[spellings], return_index=True)  # a word's first spelling is the plain one
     return words, index.tokens[0, spellings[first]].astype(np.int64)
 
-# %% ../../nbs/decoding/partners.ipynb #584993f4
+# %% ../../nbs/decoding/partners.ipynb #f1a83fae
 PARTNERS = {
     "nats": 2.0,  # for each factor of e by which support falls short
     "most": 7.0,  # the highest fine, for a word with no partner to speak of
-    "enough": 8,  # the rank, among sounds, of the support that draws no fine; higher would always pick "night"
+    "enough": 8,  # the rank, among sounds, of the support that draws no fine
+    "worn": 2.0,  # for each factor of e by which it exceeds that
 }
 
-# %% ../../nbs/decoding/partners.ipynb #f0a3163a
+# %% ../../nbs/decoding/partners.ipynb #3bde2b1e
 class Partners:
     """A scorer against opening a rhyme that will be hard to close. It learns from each proposal that it sees."""
 
@@ -70,7 +71,7 @@ class Partners:
         support = by_sound[self._sound_of_word[words]] - by_head[self._head_of_word[words]]
         enough = np.sort(by_sound)[-min(int(PARTNERS["enough"]), len(by_sound))]
         shortfall = np.log((enough + 1e-9) / (support.clip(0) + 1e-9))
-        return (PARTNERS["nats"] * shortfall).clip(0, PARTNERS["most"])
+        return np.maximum(PARTNERS["nats"] * shortfall, -PARTNERS["worn"] * shortfall).clip(max=PARTNERS["most"])
 
     def __call__(self, proposal: Proposal) -> Floats:
         self._listen(proposal)

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Reader']
 
-# %% ../../nbs/decoding/reader.ipynb #3f7237a4
+# %% ../../nbs/decoding/reader.ipynb #3438f2ed
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..constraint.automaton import Constraint, forced_tokens
