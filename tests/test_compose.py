@@ -169,8 +169,8 @@ def test_a_trace_records_an_overridden_ban(llama):
 
 
 def test_an_interrupt_leaves_the_generator_whole(llama):
-    def interrupt(search):
-        if search.progress().max() > 5:
+    def interrupt(status):
+        if "\n" in status.best().text:
             raise KeyboardInterrupt
 
     before = llama.compose("rain", "haiku")

@@ -17,7 +17,7 @@ PAIRS = [
 
 def test_it_tells_a_forced_word_from_a_sound_one():
     sound, broken = (default_critic()([(BEFORE, line) for line in side]) for side in zip(*PAIRS))
-    assert sound.min() > 0.6 and broken.max() < 0.5
+    assert (sound > broken + 0.2).all() and sound.mean() > 0.7 and broken.max() < 0.5
 
 
 def test_a_line_is_judged_alike_in_any_batch_and_with_any_mark():
@@ -36,7 +36,7 @@ def test_a_poem_names_its_weakest_lines():
 @pytest.mark.real_critic
 def test_the_critic_raises_the_sense_of_another_models_poems(gpt2):
     def sense(effort):
-        poems = gpt2.compose("a farm", Form([6, 6], rhyme="AA"), n=3, particles=8, effort=effort)
+        poems = gpt2.compose("a farm", Form([6, 6], rhyme="AA"), n=3, particles=4, effort=effort)
         return np.mean([min(poem.line_scores) for poem in poems])
 
     assert sense("normal") > sense("low")

@@ -177,6 +177,8 @@ def test_hard_demands_keep_the_search_and_are_recorded(merging):
 
 
 def test_going_back_mends_the_weak_line_and_the_trace_stays_true(llama, monkeypatch):
+    monkeypatch.setattr("bragi.decoding.sense.EVIDENCE", {"critic": 1, "last word": 0, "stop": 0, "constant": 0})
+
     def write(judge):
         monkeypatch.setattr(composing, "default_critic", lambda device: judge)
         texts = []
@@ -184,12 +186,10 @@ def test_going_back_mends_the_weak_line_and_the_trace_stays_true(llama, monkeypa
         return llama.compose(prompt=PROMPT, form=Form([4] * 4, rhyme="AABB"), **options)[0], texts
 
     def dislikes_the_first_ending(lines):  # too mildly to turn the search, which a wider margin would do by itself
-        return np.array(
-            [0.999 * content if line.rstrip(".!?") == first.lines[3][:-1] else content for _, line in lines]
-        )
+        return np.array([content + (-1e-4 if line == first.lines[3][:-1] else 1e-4) for _, line in lines])
 
     content = composing.effort_named("normal", True).patience.content
-    first, straight = write(lambda lines: np.full(len(lines), content))
+    first, straight = write(lambda lines: np.full(len(lines), content + 1e-4))
     poem, texts = write(dislikes_the_first_ending)
     assert poem.lines[:2] == first.lines[:2] and poem.lines[2:] != first.lines[2:]
     assert first.text in texts and texts[-1] == poem.text == poem.trace.text and len(texts) > len(straight)

@@ -108,7 +108,7 @@ def rhyme_word(proposal: Proposal) -> Floats:
     poor = ~words_where(proposal.constraint.index, is_good_rhyme)[offer.words]
     return offer.gains(-FINES["rhyme_word"] * (poor & (offer.stops == proposal.counts) & _rhymed(proposal)))
 
-# %% ../../nbs/decoding/preferences.ipynb #40ed3f60
+# %% ../../nbs/decoding/preferences.ipynb #fd4aa810
 _EARSHOT = 12  # lines; a sound from further off is new again
 
 
@@ -117,7 +117,7 @@ def new_sound(proposal: Proposal) -> Floats:
     offer, plan = proposal.offer, proposal.constraint.plan
     clashes = np.zeros(offer.words.shape, bool)
     closing = (offer.stops == proposal.counts) & (offer.words != NO_WORD)
-    for row in np.flatnonzero(closing.any(1)):
+    for row in np.flatnonzero(closing.any(1)).tolist():
         state = proposal.states[row]
         group, ends = plan.lines[state.line].group, state.progress.ends
         if group and plan.groups[group][0] != state.line:
@@ -128,12 +128,12 @@ def new_sound(proposal: Proposal) -> Floats:
         clashes[row] = closing[row] & plan.rhymer.sounding_like([*ends[-_EARSHOT:], *ahead])[offer.words[row]]
     return offer.gains(-FINES["new_sound"] * clashes)
 
-# %% ../../nbs/decoding/preferences.ipynb #777d2cef
+# %% ../../nbs/decoding/preferences.ipynb #235f799e
 def echo(proposal: Proposal) -> Floats:
     """Against a rhyme that repeats the consonants before its partner's sound as well."""
     offer, plan = proposal.offer, proposal.constraint.plan
     closing, echoes = offer.stops == proposal.counts, np.zeros(offer.words.shape, bool)
-    for row in np.flatnonzero((closing & _rhymed(proposal)).any(1)):
+    for row in np.flatnonzero((closing & _rhymed(proposal)).any(1)).tolist():
         ends = proposal.states[row].progress.ends
         group = plan.groups.get(plan.lines[len(ends)].group, [])
         heard = [ends[line] for line in group if line < len(ends)]
@@ -141,10 +141,10 @@ def echo(proposal: Proposal) -> Floats:
         echoes[row] = closing[row] & plan.rhymer.echoing(heard)[offer.words[row]]
     return offer.gains(-FINES["echo"] * echoes)
 
-# %% ../../nbs/decoding/preferences.ipynb #048e4b9d
+# %% ../../nbs/decoding/preferences.ipynb #23e4abc8
 def mistaken(proposal: Proposal) -> Floats:
     """Against a token that spells a banned word, and is allowed only as the start of another."""
-    return -FINES["mistaken"] * proposal.offer.mistaken[:, 1:]
+    return np.where(proposal.offer.mistaken[:, 1:], -FINES["mistaken"], 0.0)
 
 # %% ../../nbs/decoding/preferences.ipynb #5f78f072
 @lru_cache(maxsize=8)

@@ -148,7 +148,7 @@ class Proposal:
         """(rows,): whether the word in hand could be the last of its line."""
         return (self.offer.words[:, 0] != NO_WORD) & (self.offer.stops[:, 0] == self.counts[:, 0])
 
-# %% ../../nbs/decoding/proposal.ipynb #598c725a
+# %% ../../nbs/decoding/proposal.ipynb #835a31fb
 _LIMIT = 1e9  # logits are clamped to this, so that an allowed token is never impossible
 
 
@@ -162,6 +162,6 @@ def propose(constraint: Constraint, states: Sequence[State], past: Past, logits:
     logs, tokens = found[:, :k].astype(float), found[:, k:].astype(np.int64)
     if np.isnan(logs).any():
         raise NaNLogitsError
-    for row in np.flatnonzero(logs[:, 0] == -np.inf):
+    for row in np.flatnonzero(logs[:, 0] == -np.inf).tolist():
         raise constraint.stuck(states[row])
     return Proposal(constraint, states, past, beliefs, ceiling, tokens, logs)

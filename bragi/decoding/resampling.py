@@ -37,7 +37,7 @@ def log_boosts(shares: Floats, draws: int) -> Floats:
     """What to add to the log-weights of survivors with these `shares`: minus the log of their chance to survive."""
     return -np.log(np.minimum(shares * draws, 1))
 
-# %% ../../nbs/decoding/resampling.ipynb #8000d7ff
+# %% ../../nbs/decoding/resampling.ipynb #1fb6ac97
 class Pace:
     """What it has cost each of `populations` to pass each of `places`."""
 
@@ -48,7 +48,7 @@ class Pace:
         """Note drafts at `here` whose (rows, k) children at `there` keep `factors` of their `weights`, all in logs."""
         kept, ahead = np.exp(factors.clip(max=50)), there - here[:, None]
         stayed = (kept * (ahead <= 0)).sum(1)
-        for jumped in range(ahead.max()):
+        for jumped in range(max(ahead.max(), 1)):
             passed = (kept * (ahead > jumped)).sum(1)
             tried = passed if jumped else np.maximum(1 - stayed, passed)  # the toll is taken at the first syllable
             for book, amounts in [(self._passed, passed), (self._tried, tried)]:

@@ -41,7 +41,7 @@ def remembering(judge: LineJudge) -> LineJudge:
 
     return ask
 
-# %% ../../nbs/decoding/sense.ipynb #136d75e3
+# %% ../../nbs/decoding/sense.ipynb #c45e4559
 _NATS = 7.0  # its weight against the model's log-probability
 _MOST_SURPRISE = 50.0  # nats, for a stop that was not even proposed
 
@@ -60,7 +60,7 @@ class Sense:
 
     def __call__(self, proposal: Proposal) -> Floats:
         ends_line, nats = ~proposal.offer.continues[:, 1:], np.zeros(len(proposal.states))
-        if len(rows := np.flatnonzero(proposal.line_is_full)):
+        if rows := np.flatnonzero(proposal.line_is_full).tolist():
             states = [proposal.states[row] for row in rows]
             spelled = [len(state.node.tokens) if state.node else 1 for state in states]
             last_word = np.array([proposal.past.logs[row, -tokens:].sum() for row, tokens in zip(rows, spelled)])

@@ -22,7 +22,7 @@ from ...metric_generator import MetricGenerator
 from ...prompts import topic_prompt
 from ...verse.form import Form
 
-# %% ../../../nbs/evaluation/speed/decoding.ipynb #5369e4f3
+# %% ../../../nbs/evaluation/speed/decoding.ipynb #0e52c8a7
 TOPIC, FORM = "a lighthouse", Form([7, 5, 8, 6])
 
 
@@ -32,9 +32,9 @@ def _composing(g: MetricGenerator, form: Form = FORM, **options: Any) -> Callabl
 
 def _steps(g: MetricGenerator, form: Form = FORM, **options: Any) -> tuple[int, float]:
     """The steps that a call takes, and its time."""
-    steps: list[None] = []
-    time = seconds(_composing(g, form, on_step=lambda status: status.finished or steps.append(None), **options))
-    return len(steps), time
+    finished: list[bool] = []
+    time = seconds(_composing(g, form, on_step=lambda status: finished.append(status.finished), **options))
+    return finished.count(False), time
 
 
 def _generating(g: MetricGenerator, form: Form, rows: int, steps: int, **options: Any) -> Callable[[], Any]:
