@@ -37,7 +37,7 @@ def test_a_negative_padding_token(llama_folder, tmp_path, files):
 
 
 def test_a_tekken_tokenizer_beside_mistral_common(merging_tokenizer, tmp_path):
-    pytest.importorskip("mistral_common")
+    pytest.importorskip("mistral_common", "1.11.5")
     words = [piece for piece in token_bytes(merging_tokenizer) if len(piece) > 1]
     pieces = [bytes([byte]) for byte in range(256)] + words
     vocab = [
