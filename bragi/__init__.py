@@ -1,6 +1,6 @@
 """Make a language model write verse in an exact form: syllables, stress and rhyme."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
