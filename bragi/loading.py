@@ -106,14 +106,12 @@ def _load_tokenizer(name: str, options: dict[str, Any]) -> Any:
         name, trust_remote_code=options["trust_remote_code"], mistral_format=False, **where
     )
 
-# %% ../nbs/loading.ipynb #f8ae87af
+# %% ../nbs/loading.ipynb #60b8f46d
 def _load_transformers(name: str, device: torch.device, dtype: Any, options: dict[str, Any]) -> tuple[Any, Any]:
     insist = str(dtype).removeprefix("torch.") == "int8"
     int8 = insist or (dtype == "auto" and device.type == "cpu" and "device_map" not in options)
     options = {"use_safetensors": True, "trust_remote_code": False, "dtype": "float32" if int8 else dtype} | options
     model, tokenizer = _load_weights(name, options), _load_tokenizer(name, options)
-    if (model.generation_config.pad_token_id or 0) < 0:
-        model.generation_config.pad_token_id = None
     if "device_map" not in options:
         model.to(device)
     if int8:

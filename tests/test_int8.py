@@ -1,5 +1,9 @@
 """The int8 network: close to the model, the same in any batch, and kept safely."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from conftest import SMOL
@@ -107,3 +111,11 @@ def test_a_store_that_cannot_be_written(marked, store):
     store.parent.touch()
     with pytest.warns(match="could not be saved"):
         assert int8_forward(marked())
+
+
+def test_the_runtime_keeps_no_telemetry(tmp_path):
+    script = "import bragi.engines.int8"
+    inherited = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    home = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=inherited | home, check=True)
+    assert not list(tmp_path.rglob("*onnxruntime*"))
