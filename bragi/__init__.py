@@ -5,6 +5,8 @@ __version__ = "0.3.0"
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .memory import collector_paused
+
 if TYPE_CHECKING:
     from .errors import BragiError
     from .metric_generator import MetricGenerator
@@ -33,7 +35,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'bragi' has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    with collector_paused():  # torch and transformers make a million objects, and no garbage
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

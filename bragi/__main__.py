@@ -14,7 +14,7 @@ from .errors import BragiError
 from .verse.form import NAMED_FORMS, Form
 from .verse.text import read_text
 
-# %% ../nbs/cli.ipynb #6ba068f5
+# %% ../nbs/cli.ipynb #15c595e6
 BIRTHDAY = "Happy birthday to you,\nHappy birthday to you,\nHappy birthday dear Marvin,\nHappy birthday to you"
 
 
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             song = read_text(given.like) if given.like else BIRTHDAY
             form = Form.from_text(song, given.stress, given.rhyme, given.refrains, given.slant)
-        from bragi.metric_generator import MetricGenerator  # torch loads only once the form is known to be good
+        from bragi import MetricGenerator  # torch loads only once the form is known to be good
 
         g = MetricGenerator.from_pretrained(given.model)
         poems = g.compose(given.topic, form, given.n, seed=given.seed, effort=given.effort)

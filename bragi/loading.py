@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ADAPTER_CONFIG', 'pick_device', 'hub_options', 'as_causal_lm', 'load_model']
 
-# %% ../nbs/loading.ipynb #c26fe502
+# %% ../nbs/loading.ipynb #4e80d67a
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from .engines.conversion import mark_for_int8
 from .engines.families import context_window as context_window
 from .engines.gguf_model import GgufModel
 from .errors import BragiError, needs_extra
+from .memory import collector_paused
+from .progress import own_bars
 from .settings import load_settings
 from .storage import opening
 
@@ -130,7 +132,7 @@ def _load_gguf(name: str, offload: bool, options: dict[str, Any]) -> tuple[Any, 
     model.name_or_path = f"{name}/{file}" if file else name
     return model, model.tokenizer
 
-# %% ../nbs/loading.ipynb #19bb1f27
+# %% ../nbs/loading.ipynb #62ce904f
 def load_model(
     name: str | Path | None = None, device: str | torch.device | None = None, dtype: Any = None, **options: Any
 ) -> tuple[Any, Any]:
@@ -142,7 +144,8 @@ def load_model(
             return _load_gguf(name, str(device) != "cpu", hub_options(name, options))
         if name.lower().endswith(".gguf") and not Path(name).is_dir():
             return _load_gguf(name, str(device) != "cpu", options)
-        return _load_transformers(name, pick_device(device), dtype or settings.dtype, hub_options(name, options))
+        with own_bars(), collector_paused():
+            return _load_transformers(name, pick_device(device), dtype or settings.dtype, hub_options(name, options))
     except BragiError:
         raise
     except (OSError, TypeError, ValueError, SafetensorError) as error:

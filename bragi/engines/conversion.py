@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['divergence', 'mark_for_int8', 'int8_forward']
 
-# %% ../../nbs/engines/conversion.ipynb #6c6e2db3
+# %% ../../nbs/engines/conversion.ipynb #043308ed
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,6 @@ from onnxruntime import InferenceSession
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from tqdm.auto import tqdm
 from xxhash import xxh3_128
 
 from .families import Trait, is_unaltered, traits
@@ -30,6 +29,7 @@ from .protocol import Engine
 from .shared import SharedEngine
 from ..errors import BragiError
 from ..model.digest import tensor_bytes, weights_digest
+from ..progress import progress_bar
 from ..storage import replacing
 
 # %% ../../nbs/engines/conversion.ipynb #f7e8f7b4
@@ -76,7 +76,7 @@ I think the dark is kinder than the sun,
 That shows each empty chair and windowpane.
 """
 
-# %% ../../nbs/engines/conversion.ipynb #cb262f8b
+# %% ../../nbs/engines/conversion.ipynb #789aeeca
 _MOST_DIVERGENCE = 0.02  # nats a token
 _FITTED_PART = 0.75
 
@@ -95,7 +95,7 @@ def _convert(model: Any, sample: Sequence[int]) -> dict[str, Tensor]:
 
     cut = int(_FITTED_PART * len(sample))
     layout = "Converting the model to int8, once: {percentage:3.0f}% {bar} {elapsed}"
-    with tqdm(total=1.001, bar_format=layout, delay=1, leave=False) as bar:
+    with progress_bar(total=1.001, bar_format=layout, delay=1) as bar:
         graph, weights = int8_network(model, sample[:cut], bar.update)
         engine = SharedEngine(model, sample[:1], 0, Int8Forward(model, open_session(graph, weights)))
         lost = divergence(model, engine, sample[:1], sample[cut:])

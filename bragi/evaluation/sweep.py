@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_sweep']
 
-# %% ../../nbs/evaluation/sweep.ipynb #c4cb366b
+# %% ../../nbs/evaluation/sweep.ipynb #b45801fc
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -25,6 +25,7 @@ from accelerate.utils import gather_object, parse_flag_from_env
 
 from .. import __version__
 from ..constraint.index import word_index
+from ..engines.conversion import int8_forward
 from ..errors import BragiError, strings, whole
 from .fingerprint import fingerprint, identity, running
 from .gauges import Gauge, Measure, judge_gauges, own_gauges
@@ -63,7 +64,7 @@ class _Models:
             source if isinstance(source, MetricGenerator) else MetricGenerator.from_pretrained(name, **self._placement)
         )
 
-# %% ../../nbs/evaluation/sweep.ipynb #316ffe98
+# %% ../../nbs/evaluation/sweep.ipynb #566d3235
 def _written(job: Job, g: MetricGenerator) -> Row:
     """A new poem's row, with the measures of its form."""
     word_index(g.tokenizer, g.lexicon)  # made once, and not part of any poem's time
@@ -80,7 +81,7 @@ def _written(job: Job, g: MetricGenerator) -> Row:
         "judge_loss": nan,
         "topic_fit": nan,
         "device": str(g.device),
-        "dtype": str(getattr(g.model, "dtype", None)),
+        "dtype": "int8" if int8_forward(g.model) else str(getattr(g.model, "dtype", None)),
         "versions": {"bragi": __version__, **{name: version(name) for name in ("torch", "transformers")}},
         "measured_with": {},
     }
