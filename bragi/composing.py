@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_POEMS', 'SHOTS', 'Order', 'order', 'settings_of', 'prompt_for', 'Desk', 'desk', 'compose', 'Population', 'sample']
 
-# %% ../nbs/composing.ipynb #ba0e50a4
+# %% ../nbs/composing.ipynb #9c54d543
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ from .constraint.demands import Demands
 from .critic import default_critic
 from .decoding.batches import distinct
 from .decoding.effort import effort_named
-from .decoding.lineage import Particle, Written, written
+from .decoding.lineage import Written, written
 from .decoding.particles import Job, Search, best
 from .decoding.recorder import Recorder
 from .decoding.resampling import Floats
@@ -158,7 +158,7 @@ class Desk:
         about = order.topic, self.prompt, self.author.name, order.seed, settings_of(order)
         return Poem(text, order.form, draft.score, *about, self.author.lexicon.overrides, draft.trace)
 
-# %% ../nbs/composing.ipynb #30bf36b3
+# %% ../nbs/composing.ipynb #9c073170
 @contextmanager
 def desk(author: Author, order: Order) -> Iterator[Desk]:
     """Prove that `order` can be met, and then open the model."""
@@ -172,31 +172,35 @@ def desk(author: Author, order: Order) -> Iterator[Desk]:
     width = order.sampling.particles
     if not order.width_is_given and order.patience:
         width = max(width, free_rows(author.model))
+        width = min(width, max(order.batch_size or width, Sampling.particles))
     with open_engine(author.model, tokens, expected, width, order.compile) as engine:
         if not order.width_is_given:
             order = replace(order, sampling=replace(order.sampling, particles=min(width, engine.most_rows)))
         job = Job(engine, constraint, order.sampling, room, Recorder() if order.trace else None)
         yield Desk(author, order, prompt, tokens if order.prompt is None else (), job)
 
-# %% ../nbs/composing.ipynb #f7add382
+# %% ../nbs/composing.ipynb #0e095f0a
 def _write(
     desk: Desk, judge: LineJudge | None, on_step: Callable[[Search], object], randoms: Sequence[np.random.Generator]
-) -> list[Written]:
+) -> list[Written | None]:
     job, patience, scorers = desk.job, desk.order.patience, desk.scorers(len(randoms))
     if judge and patience:
         found = [revised(job, scorers, random, Sense(judge), patience, on_step) for random in randoms]
     else:
         found = [best(finished) if finished else None for finished in Search(job, scorers, randoms).run(on_step)]
-    return [written(_not_vetoed(particle, desk.order), job.constraint, job.recorder) for particle in found]
+    return [particle and written(particle, job.constraint, job.recorder) for particle in found]
 
 
-def _not_vetoed(particle: Particle | None, order: Order) -> Particle:
-    if particle is None:
-        raise OffFormError(
+def _too_few(found: int, order: Order) -> BragiError:
+    if not found:
+        return OffFormError(
             f"Every draft was vetoed by a scorer ({', '.join(map(repr, order.scorers))}). Use more particles or a"
             " finite fine; or, for a rule about words alone, words=."
         )
-    return particle
+    return FormError(
+        f"Only {found} different poems of n={order.n} were found. "
+        "Ask for fewer, raise the temperature, or leave more of the form free."
+    )
 
 # %% ../nbs/composing.ipynb #008b42b1
 def _with_judge(author: Author, order: Order) -> tuple[Order, LineJudge | None]:
@@ -210,7 +214,7 @@ def _with_judge(author: Author, order: Order) -> tuple[Order, LineJudge | None]:
     without = replace(order.taste, preferences=[name for name in order.taste.preferences if name != "sense"])
     return replace(order, taste=without), None
 
-# %% ../nbs/composing.ipynb #975ae5ef
+# %% ../nbs/composing.ipynb #8d1d82e5
 _REPEATS_TO_GIVE_UP = 64  # in drafts; a wide search that repeats itself has looked at more, so it gives up sooner
 
 
@@ -225,6 +229,8 @@ def compose(author: Author, order: Order) -> list[Poem]:
         with watching(job, order.n, order.progress, order.on_step) as watcher:
             for draft in distinct(partial(_write, ready, judge, watcher.step), order.n, order.seed, at_once, repeats):
                 watcher.add(draft)
+            if len(watcher.done) < order.n:
+                raise _too_few(len(watcher.done), order)
             drafts = sorted(watcher.done, key=lambda draft: -draft.score)
             poems = [ready.poem(draft) for draft in drafts]
             watcher.finish(drafts[0])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['budget_of', 'Batch', 'batch_of', 'Continued', 'continued', 'separator_in']
 
-# %% ../nbs/continuing.ipynb #f22d5a55
+# %% ../nbs/continuing.ipynb #40996158
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -18,7 +18,7 @@ from .author import Author, checked, prompt_tokens, room_for
 from .constraint.demands import Demands
 from .decoding.options import generation_options, left_padded
 from .engines.protocol import NOT_RECORDING
-from .errors import FormError, NaNLogitsError, OffFormError, strings
+from .errors import BragiError, FormError, NaNLogitsError, OffFormError, strings
 from .loading import as_causal_lm
 from .logit_warpers import SyllableRestrictionWarper, as_forms
 from .poem import Poem
@@ -94,7 +94,7 @@ def _limit_length(author: Author, config: GenerationConfig, warper: SyllableRest
         cause = "The model's context window ran out"
     return cause + ", or the form has fewer poems than num_return_sequences" * ((config.num_beams or 1) > 1)
 
-# %% ../nbs/continuing.ipynb #d1bd119f
+# %% ../nbs/continuing.ipynb #7864b878
 class Continued(NamedTuple):
     """The new token ids of each returned row, and its poem."""
 
@@ -103,8 +103,8 @@ class Continued(NamedTuple):
 
 
 def continued(author: Author, batch: Batch, trace: bool, options: dict[str, Any]) -> Continued:
-    """Run `generate` under the constraint. `options` are its arguments and the `Demands`."""
-    demands = Demands.take(options)
+    """Run `generate` under the constraint. `options` are its arguments, the `Demands`, and the warper's `prefer`."""
+    demands, prefer = Demands.take(options), options.pop("prefer", True)
     config, rest = _configured(author, options)
     encoded = [prompt_tokens(author, text) for text in batch.prompts]
     length, device = max(map(len, encoded)), author.model.device
@@ -116,7 +116,7 @@ def continued(author: Author, batch: Batch, trace: bool, options: dict[str, Any]
         lexicon=author.lexicon,
         context=batch.contexts,
         trace=trace,
-        prefer=True,
+        prefer=prefer,
         **vars(demands),
     )
     cause = _limit_length(author, config, warper)
@@ -139,8 +139,14 @@ def continued(author: Author, batch: Batch, trace: bool, options: dict[str, Any]
         poems.append(Poem(text, constraint.form, trace=warper.trace(row, place) if trace else None, **about))
     return Continued(rows, poems)
 
-# %% ../nbs/continuing.ipynb #dd4d6bc4
+# %% ../nbs/continuing.ipynb #c0a2a1b5
 def separator_in(text: str) -> str:
     """What separates the lines of a decoded row: a line break, or else a tag or a symbol such as `||`."""
-    found = [] if "\n" in text else re.findall(r"""<[^<>\s]+>|\[[A-Z_]+\]|[^\w\s,.!?;:'"’“”…—–()-]+""", text)
-    return min(found, key=len, default="\n")
+    if "\n" in text:
+        return "\n"
+    tags = re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", text)
+    symbols = tags or re.findall(r"""[^\w\s,.!?;:'"’“”…—–()&%+=@°#$£€¥¢-]+""", text)
+    separator = min(symbols, key=len, default="\n")
+    if other := next((symbol for symbol in symbols if symbol.replace(separator, "")), None):
+        raise BragiError(f"Both {separator!r} and {other!r} could separate these lines. Pass new_line_token.")
+    return separator

@@ -73,7 +73,7 @@ def load_encoder() -> tuple[nn.Module, PreTrainedTokenizerBase]:
     del encoder.encoder.layer[LAYERS:]
     return encoder.eval(), tokenizer
 
-# %% ../nbs/critic.ipynb #4365242c
+# %% ../nbs/critic.ipynb #00d189ff
 _BATCH = 32
 _CALIBRATION = 0.65, -0.19  # training leaves it too sure; this slope and offset fit 1,452 lines that it never saw
 
@@ -109,7 +109,9 @@ class Critic:
         return self(list(zip(["", *lines], lines))).tolist()
 
 
-@cache
-def default_critic(device: torch.device = torch.device("cpu")) -> Critic:  # noqa: B008
+_critic_on = cache(lambda device: Critic(device=device))
+
+
+def default_critic(device: str | torch.device = "cpu") -> Critic:
     """bragi's critic, loaded once for each device."""
-    return Critic(device=device)
+    return _critic_on(torch.device(device))

@@ -29,7 +29,7 @@ from .verse.form import FormLike, as_form
 from .verse.lexicon import LexiconLike, as_lexicon
 from .verse_parsers import VerseHandler
 
-# %% ../nbs/metric_generator.ipynb #115befd5
+# %% ../nbs/metric_generator.ipynb #be3684af
 class MetricGenerator:
     """Writes verse in an exact form with any causal language model.
 
@@ -127,6 +127,8 @@ class MetricGenerator:
         """
         if refused := options.keys() & {"n", "effort"}:
             raise BragiError(f"sample runs one search, so it takes no {min(refused)}. Set particles.")
+        if "sense" in (options.get("preferences") or ()):
+            raise BragiError("sample never goes back, so it cannot use the preference 'sense'. Leave it out.")
         plain = {"temperature": 1, "top_k": None, "repetition": 0, "focus": 0, "preferences": ()}
         order = composing.order(topic=topic, form=form, particles=particles, effort="low", **plain | options)
         return composing.sample(self._author, order)

@@ -148,6 +148,12 @@ def test_a_veto_holds(merging):
         return -math.inf if "e" in word else 0
 
     assert not any("e" in poem.text.lower() for poem in merging.compose("rain", [5, 5], n=6, scorers=[no_e]))
+
+    def late_letters(draft, word):  # a veto that ends many a search, at its last word
+        return -math.inf if draft.left == 1 and word[0] < "q" else 0
+
+    poems = merging.compose("sea", Form([4, 4], rhyme="AA"), 10, scorers=[late_letters], effort="low", particles=4)
+    assert len(poems) == 10
     with pytest.raises(BragiError, match="vetoed by a scorer .'never'"):
         merging.compose("rain", [3], scorers={"never": lambda draft, word: -math.inf})
 
@@ -171,7 +177,9 @@ def test_hard_demands_keep_the_search_and_are_recorded(merging):
     (poem,) = merging.compose("rain", "common metre", acrostic="rose", words=short, effort="low", trace=True)
     assert [line[0].lower() for line in poem.lines] == list("rose") and poem.trace.generations
     assert all(short(key) for line in scan(poem.text).lines for key in line.keys)
-    assert (poem.settings["acrostic"], poem.settings["words"]) == ("rose", "short")
+    assert (poem.settings["acrostic"], poem.settings["words"]) == ("rose", "<function short>")
+    with pytest.raises(BragiError, match="pass it again"):
+        merging.compose("rain", poem.form, **poem.settings)
     with pytest.raises(BragiError, match="pass the functions again"):
         merging.compose("rain", [3], scorers=["alliteration"])
 
@@ -206,6 +214,7 @@ def test_effort_sets_the_width_and_particles_win(llama):
         return llama.compose("rain", Form([1, 1], rhyme="AA"), **options)[0].settings["particles"]
 
     assert width(effort="low") < width() < width(effort="high") and width(effort="high", particles=3) == 3
+    assert width(batch_size=20) == 20
 
 
 def test_compose_names_every_option():
@@ -215,9 +224,11 @@ def test_compose_names_every_option():
 
 def test_a_call_leaves_no_state(merging):
     before = dict(vars(merging))
-    barred, plain = (merging.generate("so", form=[2, 0, 3], new_line_token=mark)[0] for mark in ("||", "\n"))
+    barred, plain = (
+        merging.generate("so", form=[3, 0, 2], keep=["salt & rain"], new_line_token=mark)[0] for mark in ("||", "\n")
+    )
     assert vars(merging) == before
-    assert [merging.calculate_syllable_budget(ids, pt=False) for ids in (barred, plain)] == [[2, 0, 3]] * 2
+    assert [merging.calculate_syllable_budget(ids, pt=False) for ids in (barred, plain)] == [[3, 0, 2]] * 2
 
 
 def test_a_huge_batch_size_is_held_to_memory(llama, monkeypatch):

@@ -85,7 +85,7 @@ def passes(test: WordTest, key: str) -> bool:
     except Exception as error:
         raise BragiError(f"The words function {_name(test)} failed on {key!r}: {error!r}") from error
 
-# %% ../../nbs/constraint/demands.ipynb #1fbff48d
+# %% ../../nbs/constraint/demands.ipynb #f332473e
 @dataclass(frozen=True)
 class Demands:
     """Lines are numbered from 1. `keep` and `end_words` also take a list with an entry, or `None`, for each line."""
@@ -102,6 +102,8 @@ class Demands:
     acrostic: str | None = None  # its letters start the lines
 
     def __post_init__(self) -> None:
+        if isinstance(self.words, str) and self.words.startswith("<function "):
+            raise BragiError(f"A saved poem keeps only the name of {self.words}, so pass it again as words.")
         for name in ("require", "forbid", "free_tokens", *(() if callable(self.words) else ("words",))):
             value = getattr(self, name)
             vars(self)[name] = getattr(Demands, name) if value is None else tuple(strings(value, name))
@@ -132,7 +134,7 @@ class Demands:
         usual = vars(Demands())
         changed = {name: value for name, value in vars(self).items() if value != usual[name]}
         changed |= {name: list(value) for name, value in changed.items() if isinstance(value, tuple)}
-        return changed | ({"words": _name(self.words)} if callable(self.words) else {})
+        return changed | ({"words": f"<function {_name(self.words)}>"} if callable(self.words) else {})
 
     def faults(self, text: str, form: Form, lexicon: Lexicon = DEFAULT_LEXICON) -> list[Fault]:
         """Where the words of a finished poem go against these demands, in line order."""

@@ -5,35 +5,32 @@
 # %% auto #0
 __all__ = ['Batch', 'distinct']
 
-# %% ../../nbs/decoding/batches.ipynb #fda9fc34
+# %% ../../nbs/decoding/batches.ipynb #55722ac0
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from .lineage import Written
-from ..errors import FormError
 
-# %% ../../nbs/decoding/batches.ipynb #92270027
-Batch = Callable[[Sequence[np.random.Generator]], Sequence[Written]]
+# %% ../../nbs/decoding/batches.ipynb #39f39ebc
+Batch = Callable[[Sequence[np.random.Generator]], Sequence[Written | None]]  # `None` where scorers vetoed every draft
+
+
+def _letters(poem: Written) -> str:
+    return "".join(filter(str.isalpha, poem.text.lower()))
 
 
 def distinct(write: Batch, n: int, seed: int, at_once: int, patience: int) -> Iterator[Written]:
-    """`n` poems, no two with the same words, in batches of `at_once`. Gives up after `patience` repeats in a row."""
+    """`n` poems, no two with the same words, in batches of `at_once`. Stops early after `patience` misses in a row."""
     seen: set[str] = set()
-    tried = repeats = 0
-    while len(seen) < n:
+    tried = misses = 0
+    while len(seen) < n and misses < patience:
         randoms = [np.random.default_rng([seed, tried + more]) for more in range(min(n - len(seen), at_once))]
         tried += len(randoms)
         for poem in write(randoms):
-            letters = "".join(filter(str.isalpha, poem.text.lower()))
-            if letters in seen:
-                repeats += 1
+            if poem is None or _letters(poem) in seen:
+                misses += 1
             else:
-                repeats = 0
-                seen.add(letters)
+                misses = 0
+                seen.add(_letters(poem))
                 yield poem
-        if repeats >= patience:
-            raise FormError(
-                f"Only {len(seen)} different poems of n={n} were found. "
-                "Ask for fewer, raise the temperature, or leave more of the form free."
-            )

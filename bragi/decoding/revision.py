@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['passages', 'line_to_rewrite', 'Tried', 'Version', 'Patience', 'revised']
 
-# %% ../../nbs/decoding/revision.ipynb #cf14276f
+# %% ../../nbs/decoding/revision.ipynb #d4be1d15
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from .proposal import Proposal
 from .resampling import Floats
 from .scorers import TokenScorer
 from .sense import Sense
+from ..errors import OffFormError
 from ..verse.phones import Reading
 
 # %% ../../nbs/decoding/revision.ipynb #72b98901
@@ -93,7 +95,7 @@ def _best_version(finished: Sequence[Particle], passage: range, sense: Sense) ->
     particle = best(finished)
     return Version(particle, {line: sense.chances[state] for line, state in _line_ends(particle, passage).items()})
 
-# %% ../../nbs/decoding/revision.ipynb #7c4ccdab
+# %% ../../nbs/decoding/revision.ipynb #5e267895
 class Patience(NamedTuple):
     """How often to go back in a passage, and the chance of being sound at which a line is left alone."""
 
@@ -130,8 +132,9 @@ def revised(
             tried.give_up(
                 line, _last_word(constraint, _line_ends(kept.particle, passage)[line]), whole_sound=line != weakest
             )
-            if (other := write(kept.particle.back_to(line))) and other.worth > kept.worth:
-                kept = other
+            with suppress(OffFormError):  # a version that overruns the model's window is no better
+                if (other := write(kept.particle.back_to(line))) and other.worth > kept.worth:
+                    kept = other
         poem = kept.particle
     return poem
 
