@@ -1068,6 +1068,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'bragi/evaluation/parsers.py')},
             'bragi.evaluation.quality': { 'bragi.evaluation.quality.meter_figures': ( 'evaluation/quality.html#meter_figures',
                                                                                       'bragi/evaluation/quality.py'),
+                                          'bragi.evaluation.quality.poems_for_reading': ( 'evaluation/quality.html#poems_for_reading',
+                                                                                          'bragi/evaluation/quality.py'),
                                           'bragi.evaluation.quality.quality_figures': ( 'evaluation/quality.html#quality_figures',
                                                                                         'bragi/evaluation/quality.py')},
             'bragi.evaluation.results': { 'bragi.evaluation.results._baseline': ( 'evaluation/results.html#_baseline',
