@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['RowKey', 'OVERRIDE_SCORE', 'as_forms', 'end_tokens', 'SyllableRestrictionWarper']
 
-# %% ../nbs/logit_warpers.ipynb #1e363721
+# %% ../nbs/logit_warpers.ipynb #87aad41c
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,17 @@ from transformers import LogitsProcessor
 
 from .constraint.automaton import Constraint, State
 from .constraint.demands import Demands
+from .constraint.index import WordIndex
 from .decoding.ceilings import ceilings, sent_to
-from .decoding.proposal import Past, propose
+from .decoding.proposal import Past, propose, word_of_token
 from .decoding.recorder import Recorder
+from .decoding.resampling import Numbers
 from .decoding.taste import word_preferences
 from .decoding.trace import Trace
 from .errors import BragiError, whole
 from .verse.form import Form, as_form
 from .verse.lexicon import LexiconLike, as_lexicon
+from .verse.vocabulary import DANGLING
 
 # %% ../nbs/logit_warpers.ipynb #a3d48748
 def as_forms(forms: Any) -> list[Form]:
@@ -87,6 +91,33 @@ def _rescued(scores: Tensor, ceiling: Tensor) -> tuple[Tensor, Tensor]:
     overrode = masked.amax(-1) <= _BANNED
     return masked.masked_fill((ceiling > 0) & overrode[:, None], OVERRIDE_SCORE), overrode
 
+# %% ../nbs/logit_warpers.ipynb #d069e4dd
+_TRAP_FINE = 10.0  # nats; without a search to drop such a draft, this must be enough by itself
+
+
+@lru_cache(maxsize=256)
+def _traps(index: WordIndex, packed: bytes) -> list[int]:
+    """The tokens that start a word of a packed set, and that alone spell a dangling word which is not in it."""
+    tokens, words = _dangling_tokens(index)
+    banned = np.unpackbits(np.frombuffer(packed, np.uint8))[words] == 0
+    return tokens[banned & index.start_tokens(packed, False)[tokens]].tolist()
+
+
+@lru_cache(maxsize=8)
+def _dangling_tokens(index: WordIndex) -> tuple[Numbers, Numbers]:
+    words = word_of_token(index)
+    tokens = np.flatnonzero(np.append(index.table.among(DANGLING), False)[words])
+    return tokens, words[tokens]
+
+
+def _fine_traps(constraints: Sequence[Constraint], states: Sequence[State | None], masked: Tensor) -> None:
+    places, width = [], masked.shape[1]
+    for row, (constraint, state) in enumerate(zip(constraints, states)):
+        if state and (starts := constraint.moves(state).starts):
+            places += [row * width + token for token in _traps(constraint.index, starts.packed) if token < width]
+    if places:
+        masked.view(-1).scatter_(0, sent_to(masked.device, np.array(places)), -_TRAP_FINE, reduce="add")
+
 # %% ../nbs/logit_warpers.ipynb #96c58a7d
 _CONSIDERED = 64
 
@@ -98,7 +129,7 @@ def _fines(constraint: Constraint, states: Sequence[State], scores: Tensor) -> T
     rest = top.amin(1, keepdim=True).clamp(max=0).expand_as(scores)
     return rest.scatter(1, sent_to(scores.device, proposal.tokens), top)
 
-# %% ../nbs/logit_warpers.ipynb #91b60673
+# %% ../nbs/logit_warpers.ipynb #07717226
 class SyllableRestrictionWarper(LogitsProcessor):
     """Masks the scores so that what follows `prompt_length` tokens is a poem in `form`.
 
@@ -154,6 +185,9 @@ class SyllableRestrictionWarper(LogitsProcessor):
         if self._recorder:
             number = self._recorder.record(scores, ceiling, overrode)
             self._recorded.update({key: (number, row) for row, key in enumerate(keys)})
+        if not self._prefer:
+            masked = masked.contiguous()
+            _fine_traps(constraints, states, masked)
         for constraint in dict.fromkeys(constraints if self._prefer else []):
             own = {row: state for row, state in enumerate(states) if state and constraints[row] is constraint}
             if own:

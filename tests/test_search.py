@@ -243,3 +243,11 @@ def test_overriding_a_processor_is_said_aloud(llama, recwarn):
     assert not [each for each in recwarn if "overrode" in str(each.message)]
     with pytest.warns(UserWarning, match="In line 1, .* the form overrode it"):
         llama("so", form=[3], logits_processor=[lambda ids, scores: scores - torch.inf])
+
+
+def test_the_plain_warper_does_not_turn_the_into_thefts(smol):
+    written, (the, moon) = smol.tokenizer.encode("For"), smol.tokenizer.encode(" the moon")
+    for count, fined in [(2, True), (3, False)]:
+        warper = SyllableRestrictionWarper(smol.tokenizer, [count], 0)
+        scores = warper(torch.tensor([written]), torch.zeros(1, len(smol.tokenizer)))[0]
+        assert scores[moon] == 0 and scores[the].isfinite() and (scores[the] < -5) == fined
