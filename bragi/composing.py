@@ -179,7 +179,7 @@ def desk(author: Author, order: Order) -> Iterator[Desk]:
         job = Job(engine, constraint, order.sampling, room, Recorder() if order.trace else None)
         yield Desk(author, order, prompt, tokens if order.prompt is None else (), job)
 
-# %% ../nbs/composing.ipynb #0e095f0a
+# %% ../nbs/composing.ipynb #a5f06ad7
 def _write(
     desk: Desk, judge: LineJudge | None, on_step: Callable[[Search], object], randoms: Sequence[np.random.Generator]
 ) -> list[Written | None]:
@@ -188,7 +188,7 @@ def _write(
         found = [revised(job, scorers, random, Sense(judge), patience, on_step) for random in randoms]
     else:
         found = [best(finished) if finished else None for finished in Search(job, scorers, randoms).run(on_step)]
-    return [particle and written(particle, job.constraint, job.recorder) for particle in found]
+    return [written(particle, job.constraint, job.recorder) if particle else None for particle in found]
 
 
 def _too_few(found: int, order: Order) -> BragiError:
